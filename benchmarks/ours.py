@@ -1,0 +1,216 @@
+"""m4trix_trio, through its public API: validation and history on, only max_events and max_depth lifted."""
+
+import math
+from collections.abc import Callable
+
+import msgspec
+import trio
+
+import harness
+from harness import CONSUMERS, IN_FLIGHT, TEXT, YIELD_EVERY, Meter, Tally
+from m4trix_trio import Agent, AgentNetwork, Context, NetworkSetup, Plane, agent, event
+
+
+class Msg(msgspec.Struct, frozen=True):
+    i: int
+    text: str
+    flag: bool
+
+
+@event("begin")
+class Begin(Msg, frozen=True): ...
+
+
+@event("ping")
+class Ping(Msg, frozen=True): ...
+
+
+@event("pong")
+class Pong(Msg, frozen=True): ...
+
+
+@event("done")
+class Done(Msg, frozen=True): ...
+
+
+@event("token", transient=True)
+class Token(Msg, frozen=True): ...
+
+
+def network_of(*agents: Agent) -> AgentNetwork:
+    def wire(net: NetworkSetup) -> None:
+        work = net.create_channel("work")
+        for each in agents:
+            net.register_agent(each).subscribe(net.main_channel, work).publish_to(work)
+        net.ends_on(Done)
+
+    ignored = ["unconsumed-event", "terminal-event-not-emitted"]
+    return AgentNetwork.setup(wire, max_events=math.inf, max_depth=math.inf, ignore_warnings=ignored)
+
+
+async def time_one_run(network: AgentNetwork, meter: Meter, units: int, stored: int) -> None:
+    """`stored` is how many events the run's history must hold, beside its start and its end."""
+    async with network.run() as plane:
+        with meter.time(units):
+            outcome = await plane.execute(Begin(0, TEXT, True))
+        assert len(await plane.history(outcome.context_id, run_id=outcome.run_id).run()) == stored + 2
+
+
+async def deliver(n: int, meter: Meter, consumers: int) -> None:
+    tallies = [Tally() for _ in range(consumers)]
+
+    @agent
+    async def producer(ctx: Context[Begin, Ping]) -> None:
+        for i in range(n):
+            ctx.emit(Ping(i, TEXT, True))
+
+    def consumer(k: int, tally: Tally) -> Agent:
+        @agent(id=f"consumer{k}")
+        async def consume(ctx: Context[Ping]) -> None:
+            tally.see(ctx.payload.i)
+            if tally.count == n and all(other.count == n for other in tallies):
+                ctx.complete()
+
+        return consume
+
+    network = network_of(producer, *(consumer(k, tally) for k, tally in enumerate(tallies)))
+    await time_one_run(network, meter, n * consumers, stored=n)
+    assert all(tally.count == n for tally in tallies)
+
+
+async def mailbox(n: int, meter: Meter) -> None:
+    await deliver(n, meter, 1)
+
+
+async def fan_out(n: int, meter: Meter) -> None:
+    await deliver(n, meter, CONSUMERS)
+
+
+async def ping_pong(n: int, meter: Meter) -> None:
+    tally = Tally()
+
+    def player(id: str, hears: list[type], answer: Callable[..., Msg]) -> Agent:
+        @agent(id=id, listens_to=hears, emits=[answer])
+        async def play(ctx) -> None:
+            tally.see(ctx.payload.i)
+            if tally.count < n:
+                ctx.emit(answer(ctx.payload.i + 1, TEXT, True))
+            else:
+                ctx.complete()
+
+        return play
+
+    network = network_of(player("ping", [Begin, Ping], Pong), player("pong", [Pong], Ping))
+    await time_one_run(network, meter, n, stored=n - 1)
+    assert tally.count == n
+
+
+async def request_reply(n: int, meter: Meter) -> None:
+    tally = Tally()
+
+    @agent
+    async def client(ctx: Context[Begin, Ping]) -> None:
+        for i in range(n):
+            tally.see((await ctx.emit_and_await(Ping(i, TEXT, True), Pong)).payload.i)
+        ctx.complete()
+
+    @agent(replies=[Pong])
+    async def server(ctx: Context[Ping, Pong]) -> None:
+        ctx.emit(Pong(ctx.payload.i, TEXT, False))
+
+    await time_one_run(network_of(client, server), meter, n, stored=2 * n)
+    assert tally.count == n
+
+
+def chain() -> AgentNetwork:
+    @agent
+    async def a(ctx: Context[Begin, Ping]) -> None:
+        ctx.emit(Ping(ctx.payload.i + 1, TEXT, True))
+
+    @agent
+    async def b(ctx: Context[Ping, Pong]) -> None:
+        ctx.emit(Pong(ctx.payload.i + 1, TEXT, True))
+
+    @agent
+    async def c(ctx: Context[Pong, Done]) -> None:
+        ctx.emit(Done(ctx.payload.i + 1, TEXT, True))
+
+    return network_of(a, b, c)
+
+
+async def time_runs(plane: Plane, n: int, meter: Meter) -> None:
+    pending, done = iter(range(n)), 0
+
+    async def lane() -> None:
+        nonlocal done
+        for i in pending:
+            assert (await plane.execute(Begin(i, TEXT, True))).result(Done).i == i + 3
+            done += 1
+
+    with meter.time(n):
+        async with trio.open_nursery() as nursery:
+            for _ in range(IN_FLIGHT):
+                nursery.start_soon(lane)
+    assert done == n
+
+
+async def many_runs(n: int, meter: Meter) -> None:
+    async with chain().run() as plane:
+        await time_runs(plane, n, meter)
+
+
+async def token_stream(n: int, meter: Meter) -> None:
+    tally = Tally()
+
+    @agent
+    async def speaker(ctx: Context[Begin, Token]) -> None:
+        for i in range(n):
+            ctx.emit(Token(i, TEXT, True))
+            if (i + 1) % YIELD_EVERY == 0:
+                await trio.lowlevel.checkpoint()
+        ctx.complete()
+
+    async with network_of(speaker).run() as plane:
+        with meter.time(n):
+            async with plane.stream(Begin(0, TEXT, True), channel="work") as events:
+                async for envelope in events:
+                    if envelope.name == "token":
+                        tally.see(envelope.payload.i)
+    assert tally.count == n
+
+
+async def parked_runs(n: int, meter: Meter) -> None:
+    """Each run has a caller that waits for its outcome, as the peers' do."""
+    parked, released = 0, trio.Event()
+
+    @agent
+    async def parker(ctx: Context[Begin]) -> None:
+        nonlocal parked
+        parked += 1
+        await released.wait()
+        ctx.complete()
+
+    async with network_of(parker).run() as plane, trio.open_nursery() as nursery:
+        with meter.memory(n):
+            for i in range(n):
+                nursery.start_soon(plane.execute, Begin(i, TEXT, True))
+                while ((i + 1) % IN_FLIGHT == 0 or i + 1 == n) and parked <= i:
+                    await trio.lowlevel.checkpoint()
+        assert parked == n == plane.statistics().active_runs
+        released.set()
+
+
+if __name__ == "__main__":
+    harness.main(
+        "m4trix_trio",
+        {
+            "mailbox": mailbox,
+            "ping-pong": ping_pong,
+            "fan-out": fan_out,
+            "request-reply": request_reply,
+            "many-runs": many_runs,
+            "token-stream": token_stream,
+            "parked-runs": parked_runs,
+        },
+        trio.run,
+    )

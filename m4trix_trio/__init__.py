@@ -1,0 +1,127 @@
+"""The m4trix agent network, on Trio."""
+
+from . import stores, transports
+from .agents.agent import Agent
+from .agents.context import Context
+from .agents.decorator import agent
+from .agents.factory import AgentFactory
+from .core.envelope import Envelope, Meta, StoredEvent
+from .core.errors import (
+    AgentDefinitionError,
+    AgentFailedError,
+    AgentParamsError,
+    ArgumentError,
+    ChannelError,
+    ContextBusyError,
+    ContextExpiredError,
+    DuplicateRunError,
+    EmitValidationError,
+    EventDefinitionError,
+    EventValidationError,
+    FencedError,
+    InvocationError,
+    Issue,
+    M4trixError,
+    NetworkFrozenError,
+    NetworkWiringError,
+    NoResultError,
+    PlaneClosedError,
+    ReplyTimeoutError,
+    ReservedEventNameError,
+    ResourceError,
+    RunCancelledError,
+    RunEndedError,
+    RunFailedError,
+    RunLimitExceededError,
+    RunTimeoutError,
+    RunUnavailableError,
+    StoreTimeoutError,
+    SubscriberOverflowError,
+    UnknownRunError,
+    WiringIssue,
+)
+from .core.events import event
+from .core.lifecycle import AgentError, ErrorInfo, RunCancelled, RunCompleted, RunFailed
+from .core.limits import Limits
+from .core.outcome import Outcome
+from .core.principal import Principal
+from .core.secret import Secret
+from .core.usage import ModelUsage, Usage
+from .runtime.handle import Run
+from .runtime.network import AgentNetwork
+from .runtime.options import RunOptions
+from .runtime.plane import Plane, PlaneStatistics
+from .runtime.stream import EventStream
+from .stores import EventPage, History
+from .wiring import proxy
+from .wiring.check import WiringReport
+from .wiring.setup import Binding, Channel, NetworkSetup
+
+__all__ = [
+    "Agent",
+    "AgentDefinitionError",
+    "AgentError",
+    "AgentFactory",
+    "AgentFailedError",
+    "AgentNetwork",
+    "AgentParamsError",
+    "ArgumentError",
+    "Binding",
+    "Channel",
+    "ChannelError",
+    "Context",
+    "ContextBusyError",
+    "ContextExpiredError",
+    "DuplicateRunError",
+    "EmitValidationError",
+    "Envelope",
+    "ErrorInfo",
+    "EventDefinitionError",
+    "EventPage",
+    "EventStream",
+    "EventValidationError",
+    "FencedError",
+    "History",
+    "InvocationError",
+    "Issue",
+    "Limits",
+    "M4trixError",
+    "Meta",
+    "ModelUsage",
+    "NetworkFrozenError",
+    "NetworkSetup",
+    "NetworkWiringError",
+    "NoResultError",
+    "Outcome",
+    "Plane",
+    "PlaneClosedError",
+    "PlaneStatistics",
+    "Principal",
+    "ReplyTimeoutError",
+    "ReservedEventNameError",
+    "ResourceError",
+    "Run",
+    "RunCancelled",
+    "RunCancelledError",
+    "RunCompleted",
+    "RunEndedError",
+    "RunFailed",
+    "RunFailedError",
+    "RunLimitExceededError",
+    "RunOptions",
+    "RunTimeoutError",
+    "RunUnavailableError",
+    "Secret",
+    "StoreTimeoutError",
+    "StoredEvent",
+    "SubscriberOverflowError",
+    "UnknownRunError",
+    "Usage",
+    "WiringIssue",
+    "WiringReport",
+    "agent",
+    "event",
+    "proxy",
+    "stores",
+    "transports",
+]

@@ -1,0 +1,185 @@
+"""What an invocation has, and what it can do."""
+
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any, Generic, Never
+
+import msgspec
+import trio
+from typing_extensions import TypeForm, TypeVar
+
+from ..core import checks
+from ..core.codec import Draft
+from ..core.envelope import Envelope
+from ..core.errors import (
+    AgentFailedError,
+    EmitValidationError,
+    EventValidationError,
+    InvocationError,
+    RunEndedError,
+)
+from ..core.events import EventSpec, find_spec
+from ..core.principal import Principal
+from ..stores import History
+from .host import REPLY_TIMEOUT, Expectation, Host
+
+T = TypeVar("T")
+Trigger_co = TypeVar("Trigger_co", covariant=True, default=Any)
+Emits_contra = TypeVar("Emits_contra", contravariant=True, default=Never)
+Params_co = TypeVar("Params_co", covariant=True, default=None)
+
+
+class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], frozen=True, eq=False):
+    """One invocation of an agent, annotated `Context[Trigger, Emits, Params]`.
+
+    `trigger` is the envelope that caused it, and `payload` is that envelope's payload. Its methods
+    work only in Trio's thread, and only until the invocation returns.
+    """
+
+    trigger: Envelope[Trigger_co]
+    payload: Trigger_co
+    _host: Host
+
+    @property
+    def params(self) -> Params_co:
+        """The agent's checked configuration."""
+        params: Params_co = self._host.agent.params
+        return params
+
+    @property
+    def principal(self) -> Principal | None:
+        """Who the run acts for; None if it is anonymous."""
+        return self._host.principal
+
+    @property
+    def history(self) -> History:
+        """The stored events of this run and its context."""
+        return self._host.history
+
+    def resource(self, resource_type: TypeForm[T]) -> T:
+        """Return the live object of this type that the plane was given."""
+        resource: T = self._host.resources.get(resource_type)
+        return resource
+
+    def emit(self, payload: Emits_contra) -> None:
+        """Publish an event. This never waits, and does nothing once the run has ended.
+
+        An undeclared or invalid payload raises `EmitValidationError`, and an event past a limit raises
+        `RunLimitExceededError`. Catching either does not undo its effect on the run.
+        """
+        if draft := self._draft(payload):
+            self._host.publish(self._host.agent.emits[type(payload)], draft)
+
+    def emit_raw(self, event_type: type[Emits_contra], data: object) -> None:
+        """Emit an event made from JSON text, JSON bytes or plain values, such as a model's output."""
+        host = self._live_host("emit_raw")
+        if host.closed:
+            return
+        spec = host.agent.emits.get(event_type) if isinstance(event_type, type) else None
+        try:
+            payload = (spec or self._undeclared(event_type)).codec.parse(data, host.max_event_bytes)
+        except EventValidationError as error:
+            raise self._refusal(error) from error.__cause__
+        self.emit(payload)
+
+    async def emit_and_await(
+        self,
+        payload: Emits_contra,
+        reply_type: TypeForm[T],
+        *,
+        where: Callable[[Envelope[T]], object] | None = None,
+        timeout: float = REPLY_TIMEOUT,
+    ) -> Envelope[T]:
+        """Emit a request, and return the first event that answers it, has this type and passes `where`.
+
+        Raises `ReplyTimeoutError` after `timeout` seconds. If the wait is cancelled, the request stays published.
+        """
+        expectation = Expectation(reply_type, where, timeout)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if (draft := self._draft(payload)) is None:
+            await trio.lowlevel.checkpoint()
+            raise RunEndedError("The run has ended, so the request was not published. Ask before you complete it.")
+        return await self._host.request(self._host.agent.emits[type(payload)], draft, expectation)
+
+    async def flush(self) -> None:
+        """Wait until what was emitted is stored and, under `plane.stream`, until the reader has caught up."""
+        await self._live_host("flush").flush()
+
+    def complete(self) -> None:
+        """End the run as completed, after what was already emitted. This invocation may still finish."""
+        self._live_host("complete").complete()
+
+    def fail(self, error: Exception | str) -> None:
+        """End the run as failed, under either error policy. The error's text is public."""
+        if not isinstance(error, Exception | str):
+            raise checks.refuse("The error for ctx.fail", "an exception or a message", error)
+        self._live_host("fail").fail(AgentFailedError(error) if isinstance(error, str) else error)
+
+    def report_usage(
+        self,
+        *,
+        input_tokens: int | None = None,
+        output_tokens: int | None = None,
+        total_tokens: int | None = None,
+        cache_read_tokens: int | None = None,
+        cache_write_tokens: int | None = None,
+        cost_usd: float | None = None,
+        model: str | None = None,
+    ) -> None:
+        """Add a model call to the run's usage. `total_tokens` defaults to input plus output."""
+        figures = {
+            "input_tokens": input_tokens,
+            "output_tokens": output_tokens,
+            "total_tokens": total_tokens,
+            "cache_read_tokens": cache_read_tokens,
+            "cache_write_tokens": cache_write_tokens,
+            "cost_usd": cost_usd,
+        }
+        self._live_host("report_usage").report_usage(figures, model)
+
+    def _live_host(self, method: str) -> Host:
+        host = self._host
+        if host.thread != get_ident():
+            raise InvocationError(
+                f'Agent "{host.agent.id}" called ctx.{method} from a worker thread. Return the value from the '
+                f"thread, or use trio.from_thread.run_sync(ctx.{method}, ...)."
+            )
+        if host.active is not self:
+            raise InvocationError(
+                f'Agent "{host.agent.id}" called ctx.{method} after its invocation had returned. '
+                "Await that work inside the agent."
+            )
+        return host
+
+    def _draft(self, payload: object) -> Draft | None:
+        host = self._live_host("emit")
+        if host.closed:
+            return None
+        try:
+            spec = host.agent.emits.get(type(payload)) or self._undeclared(type(payload))
+            return spec.codec.encode(payload, host.max_event_bytes)
+        except EventValidationError as error:
+            raise self._refusal(error) from error.__cause__
+
+    def _undeclared(self, cls: object) -> EventSpec:
+        spec, class_name = find_spec(cls), getattr(cls, "__name__", type(cls).__name__)
+        if spec is None:
+            problem = f'A {class_name} is not an event. Emit an instance of a class that has @event("some-name") on it.'
+        elif spec.reserved:
+            problem = f'"{spec.name}" belongs to the runtime. Use ctx.complete() or ctx.fail() to end a run.'
+        else:
+            problem = (
+                f'It does not declare "{spec.name}". Add {class_name} to its Context[...] annotation or to emits=.'
+            )
+        raise EventValidationError(problem, event_name=spec.name if spec else class_name, reason="undeclared")
+
+    def _refusal(self, cause: EventValidationError) -> EmitValidationError:
+        agent_id = self._host.agent.id
+        message = f'Agent "{agent_id}" made an invalid emit. {cause}'
+        error = EmitValidationError(message, event_name=cause.event_name, reason=cause.reason, issues=cause.issues)
+        error.agent_id = agent_id
+        self._host.refuse(error)
+        return error
+
+    def __repr__(self) -> str:
+        return f'<Context of agent "{self._host.agent.id}" for "{self.trigger.name}">'

@@ -1,0 +1,77 @@
+"""What a `Context` needs from whatever runs the agent: a run of a network, or `invoke`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..core import checks
+from ..core.codec import Draft
+from ..core.envelope import Envelope
+from ..core.errors import EmitValidationError
+from ..core.events import EventSpec, specs_by_name
+from ..core.principal import Principal
+from ..stores import History
+from .resources import Resources
+
+if TYPE_CHECKING:
+    from .agent import Agent
+
+Predicate = Callable[[Envelope[Any]], object]
+
+REPLY_TIMEOUT = 30.0
+
+
+class Expectation:
+    """The reply that a request waits for, and for how long."""
+
+    __slots__ = ("specs", "timeout", "where")
+
+    def __init__(self, reply_type: object, where: Predicate | None, timeout: float) -> None:
+        self.specs = specs_by_name(reply_type)
+        self.where = where and checks.function("where", where)
+        self.timeout = checks.amount("timeout", timeout, zero=True)
+
+    def accept(self, envelope: Envelope[Any]) -> Envelope[Any] | None:
+        """The waiter's copy of the envelope, if it is the reply."""
+        if (spec := self.specs.get(envelope.name)) is None:
+            return None
+        reply = envelope.copy(spec)
+        return reply if self.where is None or self.where(reply) else None
+
+
+class Host(Protocol):
+    """One agent in one run. `Context` has checked the arguments, the thread and the invocation."""
+
+    agent: Agent
+    thread: int
+    max_event_bytes: float
+    #: The run has ended, so emits are ignored.
+    closed: bool
+
+    @property
+    def active(self) -> object:
+        """The context of the invocation in progress."""
+
+    @property
+    def principal(self) -> Principal | None: ...
+
+    @property
+    def resources(self) -> Resources: ...
+
+    @property
+    def history(self) -> History: ...
+
+    def publish(self, spec: EventSpec, draft: Draft) -> None: ...
+
+    async def request(self, spec: EventSpec, draft: Draft, expectation: Expectation) -> Envelope[Any]: ...
+
+    def refuse(self, error: EmitValidationError) -> None: ...
+
+    async def flush(self) -> None: ...
+
+    def complete(self) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+    def report_usage(self, figures: Mapping[str, Any], model: str | None) -> None: ...

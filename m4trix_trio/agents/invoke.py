@@ -1,0 +1,115 @@
+"""The host of an agent that runs outside any network."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from ..core import checks
+from ..core.codec import MAX_EVENT_BYTES, Draft
+from ..core.envelope import Envelope, Meta, StoredEvent, new_id, now_ms
+from ..core.errors import EmitValidationError, EventValidationError, ReplyTimeoutError
+from ..core.events import EventSpec, listed, outside_spec
+from ..core.principal import Principal
+from ..stores import History, MemoryStore, StoreKey
+from .context import Context
+from .host import Expectation
+from .resources import ResourceOptions, Resources
+
+if TYPE_CHECKING:
+    from .agent import Agent
+
+
+class SoloRun:
+    def __init__(
+        self,
+        agent: Agent,
+        principal: Principal | None,
+        resources: ResourceOptions,
+        reply: Callable[[Any], object] | None,
+    ) -> None:
+        self.agent = agent
+        self.principal = principal
+        self.resources = Resources(resources)
+        self.active: object = None
+        self.thread = threading.get_ident()
+        self.max_event_bytes: float = MAX_EVENT_BYTES
+        self.closed = False
+        self._reply = reply and checks.function("reply", reply)
+        self._store, self._key, self._run_id = MemoryStore(), StoreKey.of(new_id(), principal), new_id()
+        self.history = History(self._store, self._key, self._run_id)
+        self._emitted: list[Any] = []
+        self._error: Exception | None = None
+
+    async def invoke(self, payload: object, history: Iterable[object]) -> list[Any]:
+        trigger = self._envelope(payload)
+        if not self.agent.hears(trigger.name):
+            raise EventValidationError(
+                f'Agent "{self.agent.id}" does not listen to "{trigger.name}". '
+                f"Invoke it with {listed(self.agent.listens_to.values())}.",
+                event_name=trigger.name,
+                reason="undeclared",
+            )
+        trigger = trigger.copy(self.agent.listens_to.get(trigger.name))
+        past = [self._envelope(item) for item in history if not outside_spec(item).transient]
+        await trio.lowlevel.checkpoint()
+        if past:
+            await self._store.append(self._key, [StoredEvent(e.name, e.meta, (), e.data) for e in past])
+        self.active = context = Context(trigger, trigger.payload, self)
+        try:
+            await self.agent.logic(context)
+        except Exception as error:
+            if self._error is None or self._error is error:
+                raise
+            raise self._error  # noqa: B904  The later error becomes its context.
+        finally:
+            self.active = None
+        if self._error is not None:
+            raise self._error
+        return self._emitted
+
+    def publish(self, spec: EventSpec, draft: Draft) -> None:
+        self._emitted.append(draft[0])
+
+    async def request(self, spec: EventSpec, draft: Draft, expectation: Expectation) -> Envelope[Any]:
+        self.publish(spec, draft)
+        await trio.lowlevel.checkpoint()
+        answer = None
+        if self._reply is not None:
+            with trio.move_on_after(expectation.timeout):
+                given = self._reply(Envelope(spec.name, self._meta(), *draft).copy().payload)
+                answer = await given if inspect.isawaitable(given) else given
+        if answer is not None and (reply := expectation.accept(self._envelope(answer))):
+            return reply
+        raise ReplyTimeoutError(
+            f'The request "{spec.name}" got no reply. Give invoke() a reply= function that returns '
+            f"{listed(expectation.specs.values())}{' and passes where=' if expectation.where else ''}.",
+            expectation.timeout,
+        )
+
+    def refuse(self, error: EmitValidationError) -> None:
+        self.fail(error)
+
+    async def flush(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+    def complete(self) -> None:
+        """There is no run to end."""
+
+    def fail(self, error: Exception) -> None:
+        self._error = self._error or error
+
+    def report_usage(self, figures: Mapping[str, Any], model: str | None) -> None:
+        """There is no run to charge."""
+
+    def _envelope(self, payload: object) -> Envelope[Any]:
+        spec = outside_spec(payload)
+        return Envelope(spec.name, self._meta(), *spec.codec.encode(payload, self.max_event_bytes))
+
+    def _meta(self) -> Meta:
+        principal_id = self.principal.id if self.principal else None
+        return Meta(self._run_id, self._key.context_id, new_id(), now_ms(), 0, principal_id=principal_id)

@@ -1,0 +1,103 @@
+"""Structuring an agent's params from config, with every issue and its path.
+
+cattrs walks the value and collects the errors. Its own hooks would turn "false" into True, 1.9 into
+1 and "abc" into a list of letters, so the leaves go to msgspec.
+"""
+
+import dataclasses
+import decimal
+import enum
+import typing
+from collections import abc
+from functools import cache
+from typing import Any
+
+import attrs
+import cattrs
+import cattrs.cols
+import cattrs.gen
+import msgspec
+from cattrs.v import format_exception
+from typing_extensions import TypedDict, is_protocol
+
+from ..core.errors import AgentParamsError, Issue
+from ..core.events import is_record
+from ..core.secret import Secret
+
+_SEQUENCES: dict[Any, Any] = {list: list, tuple: tuple, set: set, frozenset: frozenset}
+_SEQUENCES |= {abc.Sequence: tuple, abc.MutableSequence: list, abc.Set: frozenset}
+
+
+def structure_params(agent_id: str, declared: Any, given: object) -> Any:
+    """Return `given` as a new, checked value of the declared type."""
+    if given is None and (is_record(declared) or typing.is_typeddict(declared)):
+        given = {}
+    try:
+        return _converter().structure(given, declared)
+    except Exception as error:
+        lines = (line.rpartition(" @ $") for line in cattrs.transform_error(error, format_exception=_describe))
+        issues = [Issue("$" + path, message) for message, _, path in lines]
+    listing = "".join(f"\n  {issue}" for issue in issues)
+    name = getattr(declared, "__name__", declared)
+    raise AgentParamsError(f'The params of agent "{agent_id}" do not fit {name}:{listing}', issues)
+
+
+def _describe(error: BaseException, declared: Any) -> str:
+    return str(error) if isinstance(error, ValueError | TypeError) else format_exception(error, declared)
+
+
+@cache
+def _converter() -> cattrs.Converter:
+    converter = cattrs.Converter(forbid_extra_keys=True, structure_fallback_factory=lambda _: _leaf)
+    for scalar in str, int, float, bool, bytes, decimal.Decimal, enum.Enum:
+        converter.register_structure_hook(scalar, _leaf)
+    converter.register_structure_hook(Secret, lambda value, _: value if isinstance(value, Secret) else Secret(value))
+    converter.register_structure_hook_func(is_record, _record)
+    converter.register_structure_hook_func(lambda declared: _origin(declared) in _SEQUENCES, _sequence)
+    converter.register_structure_hook_func(lambda declared: _origin(declared) is typing.Annotated, _constrained)
+    return converter
+
+
+def _origin(declared: Any) -> Any:
+    return typing.get_origin(declared) or declared
+
+
+def _leaf(value: object, declared: Any) -> Any:
+    """A type that config cannot spell, such as a client, only has to be an instance."""
+    return value if is_protocol(_origin(declared)) else msgspec.convert(value, declared, strict=False)
+
+
+def _constrained(value: object, declared: Any) -> Any:
+    base, *notes = typing.get_args(declared)
+    value = _converter().structure(value, base)
+    return _leaf(value, declared) if any(isinstance(note, msgspec.Meta) for note in notes) else value
+
+
+def _sequence(value: object, declared: Any) -> Any:
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise TypeError(f"Expected `array`, got `{type(value).__name__}`")
+    arguments: Any = typing.get_args(declared) or (Any, ...)
+    if _origin(declared) is tuple and arguments[-1] is not ...:
+        return _leaf(value, declared)
+    as_list: Any = list[arguments[0]]
+    return _SEQUENCES[_origin(declared)](cattrs.cols.list_structure_factory(as_list, _converter())(value, as_list))
+
+
+def _record(value: Any, declared: Any) -> Any:
+    if isinstance(value, declared):  # a constructor checks nothing, so an instance is checked like a dict
+        declared, value = type(value), _fields(value)
+    if not isinstance(value, abc.Mapping):
+        raise TypeError(f"Expected `object`, got `{type(value).__name__}`")
+    if not issubclass(declared, msgspec.Struct):
+        return cattrs.gen.make_dict_structure_fn(declared, _converter())(dict(value), declared)
+    fields = msgspec.structs.fields(declared)
+    keys = {field.encode_name: field.type if field.required else typing.NotRequired[field.type] for field in fields}
+    checked = _converter().structure(dict(value), TypedDict(declared.__name__, keys))  # type: ignore[operator]
+    return declared(**{field.name: checked[field.encode_name] for field in fields if field.encode_name in checked})
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    if isinstance(record, msgspec.Struct):
+        return dict(zip(record.__struct_encode_fields__, msgspec.structs.astuple(record), strict=True))
+    fields: Any = attrs.fields(type(record)) if attrs.has(type(record)) else dataclasses.fields(record)
+    return {field.name: getattr(record, field.name) for field in fields if field.init}

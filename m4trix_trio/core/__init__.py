@@ -1,0 +1,1 @@
+"""The vocabulary: events, envelopes, the codec, principals, limits, outcomes and errors."""

@@ -1,0 +1,137 @@
+"""Turns values of one type into JSON and back.
+
+Encoding and then decoding with the type is the whole validation, and the decoded value is the
+snapshot that receivers get. A value is accepted only if nothing was lost on the way.
+"""
+
+import copy
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from .errors import EventValidationError, Issue
+from .fidelity import TOO_DEEP, Comparison, Unfaithful, find_unencodable, nests_too_deep
+from .secret import REDACTED, Secret
+from .shape import MAX_NESTING, shape_of
+
+MAX_EVENT_BYTES = 16 * 1024 * 1024
+
+#: Makes one more copy from a snapshot and its JSON. None stands for "receivers can share the snapshot".
+Copier = Callable[[Any, bytes], Any]
+#: A value that passed: its snapshot, its JSON, and how to copy it.
+Draft = tuple[Any, bytes, Copier | None]
+
+_LOCATED = re.compile(r"(.*) - at `(?:key` in `)?(\$[^`]*)`", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `([^`]*)`")
+_KEY = re.compile(r'\["(?:[^"\\]|\\.)*"\]')
+
+
+def _encode_custom(value: object) -> str:
+    if isinstance(value, Secret):
+        return REDACTED
+    raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+def _decode_custom(declared: type, value: Any) -> object:
+    if declared is Secret and not isinstance(value, Secret):
+        return Secret(value)
+    return value  # msgspec then checks that it is an instance
+
+
+to_json = msgspec.json.Encoder(enc_hook=_encode_custom).encode
+
+
+def _copy_with_secrets(snapshot: object, data: bytes) -> object:
+    return copy.deepcopy(snapshot)
+
+
+def issue_from(error: Exception) -> Issue:
+    """Split msgspec's message into a path and the rest, which may quote the value."""
+    if isinstance(error, RecursionError):
+        return Issue("$", TOO_DEEP)
+    message, path = located.groups() if (located := _LOCATED.fullmatch(str(error))) else (str(error), "$")
+    if missing := _MISSING.fullmatch(message):
+        path += f".{missing[1]}"
+    return Issue(path, message)
+
+
+def public_path(issue: Issue) -> str:
+    """The issue's path without the keys of dicts, which are part of the value."""
+    return _KEY.sub("[...]", issue.path)
+
+
+class Codec:
+    """The codec of one type. Every refusal is an `EventValidationError` with the offending path."""
+
+    __slots__ = ("_comparable", "_copier", "_deep_from", "_keeps_secrets", "_loads", "name", "shape", "type")
+
+    def __init__(self, declared: Any, name: str, *, keeps_secrets: bool = False) -> None:
+        self.type = declared
+        self.name = name
+        self.shape = shape_of(declared)
+        self._loads = msgspec.json.Decoder(declared, dec_hook=_decode_custom).decode
+        self._keeps_secrets = keeps_secrets
+        self._comparable = self.shape.comparable and not self.shape.holds_secret
+        self._deep_from = float("inf") if self.shape.shallow else 2 * MAX_NESTING
+        self._copier = None if self.shape.immutable else self.redecode
+
+    def encode(self, value: object, max_bytes: float) -> Draft:
+        """Validate and copy a value."""
+        try:
+            data = to_json(value)
+        except Exception as error:
+            raise self._refusal(find_unencodable(value, error, to_json)) from None
+        if (size := len(data)) > max_bytes or size > self._deep_from:
+            self._check_extent(data, max_bytes)
+        try:
+            snapshot = self._loads(data)
+            if self._comparable and snapshot == value:
+                return snapshot, data, self._copier
+            comparison = Comparison(trust_equality=self._comparable)
+            comparison.check(value, snapshot)
+        except Unfaithful as error:
+            raise self._refusal(error.issue) from None
+        except Exception as error:
+            raise self._refusal(issue_from(error)) from error
+        if comparison.found_secret and self._keeps_secrets:
+            return copy.deepcopy(value), data, _copy_with_secrets
+        return snapshot, data, self._copier
+
+    def parse(self, data: object, max_bytes: float = float("inf")) -> Any:
+        """Make a value from JSON text, JSON bytes or plain values."""
+        if isinstance(data, str):
+            data = data.encode(errors="surrogatepass")
+        try:
+            if not isinstance(data, bytes | bytearray | memoryview):
+                return msgspec.convert(data, self.type, str_keys=True, dec_hook=_decode_custom)
+            self._check_extent(bytes(data), max_bytes)
+            return self._loads(data)
+        except EventValidationError:
+            raise
+        except Exception as error:
+            raise self._refusal(issue_from(error)) from error
+
+    def decode(self, data: bytes) -> Any:
+        """Make a value from JSON that was checked when it was published."""
+        try:
+            return self._loads(data)
+        except Exception as error:
+            raise self._refusal(issue_from(error)) from error
+
+    def redecode(self, snapshot: object, data: bytes) -> Any:
+        """`decode`, as a `Copier`."""
+        return self.decode(data)
+
+    def _check_extent(self, data: bytes, max_bytes: float) -> None:
+        if len(data) > max_bytes:
+            remedy = "Send a reference to the data, or raise the limit"
+            raise self._refusal(
+                Issue("$", f"it takes {len(data):,} bytes, over max_event_bytes={max_bytes:,}. {remedy}")
+            )
+        if len(data) > self._deep_from and nests_too_deep(data):
+            raise self._refusal(Issue("$", TOO_DEEP))
+
+    def _refusal(self, issue: Issue) -> EventValidationError:
+        return EventValidationError(f'"{self.name}" is not valid at {issue}.', event_name=self.name, issues=[issue])

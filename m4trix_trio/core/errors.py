@@ -1,0 +1,199 @@
+"""Every error that the package raises. Each message names the thing, the cause and the remedy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+if TYPE_CHECKING:
+    from .outcome import Outcome
+
+LimitName = Literal["depth", "events", "tokens", "cost"]
+RefusalReason = Literal["undeclared", "invalid-payload", "channel"]
+
+
+class Issue(msgspec.Struct, frozen=True):
+    """One thing wrong with a value, at a path such as `$.rows[2].name`."""
+
+    path: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.message}"
+
+
+class WiringIssue(msgspec.Struct, frozen=True):
+    """One finding of the wiring check."""
+
+    code: str
+    message: str
+    agent_id: str | None = None
+    event: str | None = None
+    channels: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"[{self.code}] {self.message}"
+
+
+class M4trixError(Exception):
+    """The base of every error here."""
+
+
+class ArgumentError(M4trixError, ValueError, TypeError):
+    """An argument or option has the wrong type or is out of range."""
+
+
+class EventDefinitionError(ArgumentError):
+    """A class cannot be an event, or is used as one without `@event`."""
+
+
+class ReservedEventNameError(EventDefinitionError):
+    """Only the runtime defines and publishes events whose names begin with `m4trix:`."""
+
+
+class AgentDefinitionError(ArgumentError):
+    """An agent's declaration is incomplete or contradicts itself."""
+
+
+class AgentParamsError(ArgumentError):
+    """An agent's params do not fit their type. `issues` has everything that is wrong."""
+
+    def __init__(self, message: str, issues: Sequence[Issue] = ()) -> None:
+        super().__init__(message)
+        self.issues = list(issues)
+
+
+class ChannelError(ArgumentError):
+    """A channel's name is malformed, taken or unknown."""
+
+
+class NetworkFrozenError(M4trixError):
+    """The wiring was changed after `AgentNetwork.setup` returned."""
+
+
+class NetworkWiringError(M4trixError):
+    """The wiring contradicts itself. `errors` has every contradiction."""
+
+    def __init__(self, message: str, errors: Sequence[WiringIssue] = ()) -> None:
+        super().__init__(message)
+        self.errors = list(errors)
+
+
+class EventValidationError(M4trixError, ValueError):
+    """A payload was refused, and nothing was published."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        event_name: str = "",
+        reason: RefusalReason = "invalid-payload",
+        issues: Sequence[Issue] = (),
+    ) -> None:
+        super().__init__(message)
+        self.event_name = event_name
+        self.reason = reason
+        self.issues = list(issues)
+
+
+class EmitValidationError(EventValidationError):
+    """An agent's emit was refused. It counts as the agent's error even if it is caught."""
+
+    agent_id: str
+    tool_name: str | None = None
+
+
+class InvocationError(M4trixError, RuntimeError):
+    """A context was used from another thread, or after its invocation returned."""
+
+
+class ResourceError(M4trixError, LookupError):
+    """No resource, or more than one, has the type that an agent asked for."""
+
+
+class AgentFailedError(M4trixError):
+    """Stands for the text that an agent gave to `ctx.fail`."""
+
+
+class RunLimitExceededError(M4trixError):
+    """A run passed its `limit`, which was `max`."""
+
+    def __init__(self, message: str, limit: LimitName = "events", max: float = 0) -> None:
+        super().__init__(message)
+        self.limit = limit
+        self.max = max
+
+
+class RunTimeoutError(M4trixError):
+    """A run reached its `idle_timeout` or `max_duration`."""
+
+
+class ReplyTimeoutError(M4trixError):
+    """A request got no reply within `timeout` seconds."""
+
+    def __init__(self, message: str, timeout: float = 0) -> None:
+        super().__init__(message)
+        self.timeout = timeout
+
+
+class _OutcomeError(M4trixError):
+    def __init__(self, message: str, outcome: Outcome) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.outcome)
+
+
+class RunFailedError(_OutcomeError):
+    """The run failed. `outcome` says how, and `__cause__` is the original error."""
+
+
+class RunCancelledError(_OutcomeError):
+    """The run was cancelled. `outcome.reason` says why."""
+
+
+class NoResultError(M4trixError, LookupError):
+    """The run completed, but not with the event that was asked for."""
+
+
+class RunEndedError(M4trixError):
+    """The run ended before a publish was stored or a reply came."""
+
+
+class UnknownRunError(M4trixError, LookupError):
+    """This principal has no such run in this context."""
+
+
+class RunUnavailableError(M4trixError):
+    """The run existed, but this plane cannot give the rest of it."""
+
+
+class DuplicateRunError(M4trixError):
+    """The context has already used this run id."""
+
+
+class ContextBusyError(M4trixError):
+    """The context has a live run, and `on_busy` is `"reject"`."""
+
+
+class ContextExpiredError(M4trixError):
+    """The in-memory store dropped this context, so a new run would miss its history."""
+
+
+class PlaneClosedError(M4trixError):
+    """The plane is closing or closed, and takes no new work."""
+
+
+class SubscriberOverflowError(M4trixError):
+    """A reader fell too far behind to be given every event."""
+
+
+class FencedError(M4trixError):
+    """The context does not end where the writer expected: someone else has appended."""
+
+
+class StoreTimeoutError(M4trixError):
+    """The store did not answer within `store_timeout`."""

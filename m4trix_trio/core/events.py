@@ -1,0 +1,147 @@
+"""Declaring events."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import attrs
+import msgspec
+
+from . import checks
+from .codec import Codec, to_json
+from .errors import EventDefinitionError, EventValidationError, ReservedEventNameError
+
+T = TypeVar("T")
+
+RESERVED_PREFIX = "m4trix:"
+_SPEC = "__m4trix_event__"
+
+Upgrade = Callable[[dict[str, Any]], Any]
+
+
+class EventSpec:
+    """What `@event` was told about a class."""
+
+    def __init__(self, cls: type, name: str, *, transient: bool = False, upgrade: Upgrade | None = None) -> None:
+        self.type = cls
+        self.name = name
+        self.transient = transient
+        self.upgrade = upgrade
+        self.reserved = name.startswith(RESERVED_PREFIX)
+
+    @cached_property
+    def codec(self) -> Codec:
+        """Built on demand, because a recursive type resolves only once its class has a name."""
+        try:
+            return Codec(self.type, self.name, keeps_secrets=self.transient)
+        except (NameError, TypeError) as error:
+            raise EventDefinitionError(f'{self.type.__name__} cannot be the event "{self.name}": {error}.') from error
+
+    def decode(self, data: bytes) -> Any:
+        """Decode a stored payload, through `upgrade` if it no longer fits."""
+        try:
+            return self.codec.decode(data)
+        except EventValidationError:
+            if self.upgrade is None:
+                raise
+        try:
+            upgraded = to_json(self.upgrade(msgspec.json.decode(data)))
+        except Exception as error:
+            message = f'The upgrade of "{self.name}" failed on a stored payload with {type(error).__name__}.'
+            raise EventValidationError(message, event_name=self.name) from error
+        return self.codec.decode(upgraded)
+
+
+def event(name: str, *, transient: bool = False, upgrade: Upgrade | None = None) -> Callable[[type[T]], type[T]]:
+    """Declare a msgspec Struct, an attrs class or a dataclass as the payload of the event `name`.
+
+    A transient event is never stored, and gives way in a full mailbox. `upgrade` maps a stored
+    payload that no longer decodes, as a dict, to today's shape.
+    """
+    if isinstance(name, type):
+        raise EventDefinitionError(f'@event needs a name. Write @event("some-name") above {name.__name__}.')
+    if checks.label("An event's name", name).startswith(RESERVED_PREFIX):
+        raise ReservedEventNameError(f'"{name}" begins with "{RESERVED_PREFIX}", which is reserved. Rename it.')
+    if upgrade is not None:
+        checks.function("upgrade", upgrade)
+    return lambda cls: declare(cls, name, transient=transient, upgrade=upgrade)
+
+
+def declare(cls: type[T], name: str, *, transient: bool = False, upgrade: Upgrade | None = None) -> type[T]:
+    """`@event` without the check of the name, for the runtime's own events."""
+    if not is_record(cls):
+        raise EventDefinitionError(
+            f'{cls!r} cannot be the event "{name}". Use a msgspec Struct, an attrs class or a dataclass, '
+            "with @event above any other decorator."
+        )
+    if _SPEC in vars(cls):
+        raise EventDefinitionError(f'{cls.__name__} is already the event "{spec_of(cls).name}". Subclass it.')
+    spec = EventSpec(cls, name, transient=transient, upgrade=upgrade)
+    try:
+        spec.codec  # noqa: B018
+    except EventDefinitionError as error:
+        if not isinstance(error.__cause__, NameError):
+            raise
+    setattr(cls, _SPEC, spec)
+    return cls
+
+
+def is_record(cls: object) -> bool:
+    return isinstance(cls, type) and (
+        issubclass(cls, msgspec.Struct) or dataclasses.is_dataclass(cls) or attrs.has(cls)
+    )
+
+
+def find_spec(cls: object) -> EventSpec | None:
+    """The spec of exactly this class. A subclass would lose its own fields under its parent's."""
+    return vars(cls).get(_SPEC) if isinstance(cls, type) else None
+
+
+def spec_of(cls: object) -> EventSpec:
+    if spec := find_spec(cls):
+        return spec
+    if not isinstance(cls, type):
+        raise EventDefinitionError(f"Expected an event class, and got a value of type {type(cls).__name__}.")
+    raise EventDefinitionError(f'{cls.__name__} is not an event. Put @event("some-name") on the class itself.')
+
+
+def own_spec(cls: object) -> EventSpec:
+    """The spec of an event that users may publish and agents may hear."""
+    spec = spec_of(cls)
+    if spec.reserved:
+        raise ReservedEventNameError(
+            f'"{spec.name}" belongs to the runtime: nothing else publishes it, and it triggers no agent. '
+            "Read it from a stream or a subscription."
+        )
+    return spec
+
+
+def outside_spec(payload: object) -> EventSpec:
+    """The spec of a payload that comes from outside the network."""
+    if find_spec(type(payload)) is None:
+        given = f"The class {payload.__name__}" if isinstance(payload, type) else f"A {type(payload).__name__}"
+        raise EventValidationError(
+            f'{given} is not an event\'s payload. Pass an instance of a class that has @event("some-name") on it.',
+            reason="undeclared",
+        )
+    return own_spec(type(payload))
+
+
+def members(annotation: object) -> tuple[Any, ...]:
+    """The members of a union, or the one type."""
+    origin = typing.get_origin(annotation)
+    return typing.get_args(annotation) if origin is typing.Union or origin is types.UnionType else (annotation,)
+
+
+def specs_by_name(annotation: object) -> dict[str, EventSpec]:
+    """The events of a union, or the one event."""
+    if spec := find_spec(annotation):
+        return {spec.name: spec}
+    return {spec.name: spec for spec in map(spec_of, members(annotation))}
+
+
+def listed(specs: Iterable[EventSpec]) -> str:
+    return ", ".join(f'"{spec.name}"' for spec in specs)

@@ -1,0 +1,1 @@
+"""What runs a network: planes, runs, mailboxes, writers, replies and readers."""

@@ -1,0 +1,94 @@
+"""A plane's subscribers, and its link to other planes.
+
+This plane's events go straight to its subscribers, secrets intact. The transport carries them only
+to other planes, so a message from this one is ignored when it comes back.
+"""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+import trio
+
+from ..agents.host import Predicate
+from ..core.envelope import Envelope, StoredEvent, new_id
+from ..core.errors import PlaneClosedError
+from ..transports import Message, Transport
+from ..wiring.routes import Route, Routes
+from .options import NetworkOptions
+from .readers import Audience, Reader
+
+
+class Hub:
+    def __init__(
+        self, options: NetworkOptions, routes: Routes, transport: Transport | None, clock: Callable[[], float]
+    ) -> None:
+        self.id = new_id()
+        self.routes = routes
+        self.subscribers = 0
+        #: Whether anyone but a run's own readers may want its events.
+        self.wanted = transport is not None
+        self._network = options.name or ""
+        self._log = options.log
+        self._transport = transport
+        self._clock = clock
+        self._audience = Audience()
+        self._closed = False
+
+    def broadcast(self, route: Route, envelope: Envelope[Any]) -> None:
+        for reader in self._audience[route.channels]:
+            reader.push(envelope)
+        if self._transport is not None and route.channels:
+            event = StoredEvent(envelope.name, envelope.meta, route.channels, envelope.data)
+            try:
+                self._transport.publish(Message(self._network, self.id, event))
+            except Exception as error:
+                self._log.error(f'The transport refused "{event.name}", so other planes will miss it.', error)
+
+    @asynccontextmanager
+    async def subscribe(self, channel: str, where: Predicate | None) -> AsyncIterator[Reader]:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._closed:
+            raise PlaneClosedError("The plane is closed. Subscribe inside the `async with network.run()` block.")
+        reader = Reader(self._clock, channel, where)
+        self._audience.add(reader)
+        self._count(+1)
+        try:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            async with AsyncExitStack() as stack:
+                if self._transport is not None:
+                    await stack.enter_async_context(
+                        self._transport.subscribe(self._network, channel, _Remote(self, reader))
+                    )
+                yield reader
+        finally:
+            reader.leave()
+            self._audience.remove(reader)
+            self._count(-1)
+
+    def close(self) -> None:
+        self._closed = True
+        for reader in self._audience.everyone():
+            reader.finish()
+
+    def _count(self, change: int) -> None:
+        self.subscribers += change
+        self.wanted = self.subscribers > 0 or self._transport is not None
+
+
+class _Remote:
+    """Passes the events of other planes to one reader."""
+
+    def __init__(self, hub: Hub, reader: Reader) -> None:
+        self._hub = hub
+        self._reader = reader
+
+    def receive(self, message: Message) -> None:
+        if message.sender != self._hub.id:
+            try:
+                self._reader.push(self._hub.routes.decode(message.event))
+            except Exception as error:
+                self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        self._reader.finish(error)

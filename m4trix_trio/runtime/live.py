@@ -1,0 +1,339 @@
+"""A run in progress: the one path of every event, and the task that holds the run.
+
+`admit` and `end` are synchronous, so a run has one order whatever the schedule. An event enters its
+mailboxes as it is admitted, which is how it takes its room. With a store that waits, nothing acts on
+it until the writer has released it.
+
+The holder sleeps from the start event to the ending. Both timeouts are the deadline of its nursery,
+and Trio tells it of any cancellation in the cancelling call, so that ending takes its place in the
+order at once.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import math
+from collections.abc import Awaitable, Callable
+from time import time_ns
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from ..core.codec import Draft
+from ..core.envelope import Envelope, Meta, StoredEvent
+from ..core.errors import ContextExpiredError, DuplicateRunError, RunEndedError
+from ..core.limits import Limits
+from ..core.outcome import Outcome
+from ..core.principal import Principal
+from ..stores import ContextHold, StoreKey
+from ..stores.interface import duplicate_run
+from ..wiring.routes import Route
+from ..wiring.setup import Binding
+from . import endings
+from .endings import Ending
+from .readers import Audience
+from .rules import Rules
+from .scheduling import Alarm, ungrouped
+from .worker import Worker
+from .writer import Writer
+
+if TYPE_CHECKING:
+    from .door import Door
+    from .replies import Request
+    from .services import Services
+    from .stream import RunStream
+
+
+class LiveRun:
+    nursery: trio.Nursery
+
+    def __init__(
+        self,
+        services: Services,
+        key: StoreKey,
+        run_id: str | None,
+        token: str,
+        principal: Principal | None,
+        limits: Limits,
+        start: tuple[Route, Draft],
+        hold: ContextHold | None,
+    ) -> None:
+        self.services = services
+        self.key = key
+        self.id = run_id or token
+        self.principal = principal
+        self.rules = Rules(limits)
+        #: The place of the last event in the run's order.
+        self.seq = 0
+        #: How many workers have an event, plus one while the writer has. At 0 the run is idle.
+        self.busy = 0
+        self.workers: dict[Binding, Worker] = {}
+        self.requests: dict[str | None, Request] = {}
+        self.door: Door | None = None
+        self.audience: Audience | None = None
+        self.stream: RunStream | None = None
+        #: Wakes the holder, or the caller that waits for this run's turn.
+        self.alarm = Alarm()
+        self.outcome: Outcome | None = None
+        #: Why the run never took place, if it was refused after it arrived.
+        self.refusal: Exception | None = None
+        self.writer = None if hold is not None and services.store_never_waits else Writer(self)
+        self._append = hold.append_nowait if hold is not None and self.writer is None else None
+        self._hold = hold
+        self._start: tuple[Route, Draft] | None = start
+        self._token = token
+        self._context_id = key.context_id
+        self._principal_id = principal.id if principal else None
+        self._context = contextvars.copy_context()
+        self._requests_made = 0
+        self._last_name = ""
+        self._expires = self._deadline = math.inf
+        self._spared: Worker | None = None
+        self._finished: trio.Event | None = None
+
+    # Events
+
+    def stamp(
+        self, route: Route, draft: Draft, depth: int, cause: str | None, correlation: str | None, by: Worker | None
+    ) -> Envelope[Any]:
+        """The envelope of the event that would be admitted next."""
+        seq = self.seq + 1
+        meta = Meta(
+            self.id,
+            self._context_id,
+            f"{self._token}-{seq}",
+            time_ns() // 1_000_000,
+            depth,
+            cause,
+            correlation,
+            self._principal_id,
+            None if by is None else by.agent.id,
+        )
+        return Envelope(route.spec.name, meta, draft[0], draft[1], draft[2], seq)
+
+    @enable_ki_protection
+    def admit(
+        self, route: Route, draft: Draft, depth: int, cause: str | None, correlation: str | None, by: Worker | None
+    ) -> None:
+        """Give an event its place in the run, which must be open."""
+        if breach := self.rules.admit(route.spec.name, depth, route.counted):
+            self.end(breach)
+            raise breach.error  # type: ignore[misc]
+        envelope = self.stamp(route, draft, depth, cause, correlation, by)
+        self.seq = envelope.seq
+        self._last_name = envelope.name
+        if self.writer is not None:
+            self.writer.submit(route, envelope)
+        else:
+            if route.durable:
+                self._append(StoredEvent(envelope.name, envelope.meta, route.channels, envelope.data))  # type: ignore[misc]
+            self.deliver(route, envelope)
+        if correlation is not None and (request := self.requests.get(correlation)):
+            request.offer(envelope)
+        if route.terminals and (ending := self.rules.judge(envelope, route.terminals)):
+            self.end(ending, by)
+            return
+        for binding in route.listeners:
+            worker = self.workers.get(binding) or self._hire(binding)
+            if worker.current is None:
+                worker.hand(envelope)
+            elif route.durable:
+                worker.queue_durable(envelope)
+            elif worker.queue_transient(envelope):
+                self.services.dropped_events += 1
+
+    def admit_from_outside(self, route: Route, draft: Draft, correlation: str | None) -> int:
+        """Only an outside event can find the run idle, so only it can restart the idle timeout."""
+        self.admit(route, draft, 0, None, correlation, None)
+        self._set_deadline()
+        return self.seq
+
+    def deliver(self, route: Route, envelope: Envelope[Any]) -> None:
+        if self.audience is not None:
+            for reader in self.audience[route.channels]:
+                reader.push(envelope)
+        if self.services.hub.wanted:
+            self.services.hub.broadcast(route, envelope)
+
+    def new_correlation_id(self) -> str:
+        self._requests_made += 1
+        return f"{self._token}-r{self._requests_made}"
+
+    async def stored(self, seq: int) -> None:
+        """Wait until an admitted event is stored and delivered. Not always a checkpoint."""
+        if self.writer is not None and not await self.writer.wait(seq):
+            raise self.ended_error() from self.error
+
+    async def settle(self) -> None:
+        """Wait until everything admitted so far is stored and delivered."""
+        seq = self.seq
+        await trio.lowlevel.checkpoint()
+        await self.stored(seq)
+
+    def spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None:
+        """Start a task of the run, with the context variables of the run's caller."""
+        self._context.run(self.nursery.start_soon, function, name=name)  # type: ignore[arg-type]
+
+    def _hire(self, binding: Binding) -> Worker:
+        worker = self.workers[binding] = Worker(self, binding)
+        self.spawn(worker.serve, f'm4trix agent "{binding.agent.id}"')
+        return worker
+
+    # Time
+
+    def rest(self) -> None:
+        """A worker or the writer has nothing left to do."""
+        self.busy -= 1
+        if not self.busy:
+            self._set_deadline()
+
+    def _set_deadline(self) -> None:
+        deadline = self._expires
+        if self.rules.ending is not None:
+            deadline = math.inf
+        elif not self.busy:
+            deadline = min(deadline, self.services.clock() + self.rules.limits.idle_timeout)
+        if deadline != self._deadline:
+            self._deadline = self.nursery.cancel_scope.deadline = deadline
+
+    # The end
+
+    @property
+    def error(self) -> Exception | None:
+        return self.rules.ending.error if self.rules.ending else None
+
+    @enable_ki_protection
+    def end(self, ending: Ending, by: Worker | None = None) -> bool:
+        """Return whether this ending wins. It starts no task and calls no user code."""
+        if not self.rules.end(ending):
+            return False
+        self._spared = by if ending.completes else None
+        for worker in self.workers.values():
+            worker.close(spare=worker is self._spared)
+        for request in list(self.requests.values()):
+            request.settle(self.ended_error())
+        if self.door is not None:
+            self.door.close()
+        if self.stream is not None:
+            self.stream.release_flushes()
+        if self.writer is not None and ending.is_cancellation:
+            self.writer.hurry()
+        self._set_deadline()
+        self.alarm.ring()
+        return True
+
+    def store_failed(self, error: Exception) -> None:
+        if isinstance(error, DuplicateRunError | ContextExpiredError) and not (self.writer and self.writer.began):
+            self.refusal = error
+        elif self.error is not None:
+            self.log("it was failing when its store failed too", self.error)
+        self.end(endings.store_error(error))
+
+    def ended_error(self) -> RunEndedError:
+        return ended_error(self.id)
+
+    @enable_ki_protection
+    async def hold(self, if_cancelled: str, begun: trio.Event | None = None) -> None:
+        """Take the run from its start event to its end, in the calling task."""
+        try:
+            if self.rules.ending is None and self._is_new():
+                with ungrouped:
+                    async with trio.open_nursery() as self.nursery:
+                        await self._live(if_cancelled, begun)
+        finally:
+            await self.finish()
+            if begun is not None:
+                begun.set()
+
+    def _is_new(self) -> bool:
+        if self.id is not self._token and self._hold is not None and self._hold.has_run(self.id):
+            self.store_failed(duplicate_run(self.key, self.id))
+        return self.refusal is None
+
+    async def _live(self, if_cancelled: str, begun: trio.Event | None) -> None:
+        def on_cancel() -> None:
+            limits = self.rules.limits
+            if self.services.clock() < self._deadline:
+                self.end(endings.cancelled(if_cancelled))
+            elif self._deadline == self._expires:
+                self.end(endings.max_duration(limits.max_duration))
+            else:
+                self.end(endings.idle_timeout(limits.idle_timeout, self._last_name))
+
+        try:
+            assert self._start is not None
+            (route, draft), self._start = self._start, None
+            self._expires = self.services.clock() + self.rules.limits.max_duration
+            self.admit_from_outside(route, draft, None)
+            if begun is not None:
+                begun.set()
+            if self.rules.ending is None:
+                await self.alarm.wait(on_cancel)
+            if self._spared is not None and self._spared.active is not None:
+                self._spared.scope.relative_deadline = self.services.options.end_grace
+            if self.writer is not None:
+                await self.writer.wait(self.seq)
+        except BaseException:
+            self.end(endings.cancelled(if_cancelled))
+            if self.writer is not None:
+                self.writer.hurry()
+            raise
+
+    @enable_ki_protection
+    async def finish(self) -> None:
+        """Every task of the run has exited: write its end. A run that admitted nothing leaves nothing."""
+        ending = self.rules.ending
+        assert ending is not None
+        payload = ending.payload
+        if self.rules.usage is not None:
+            payload = msgspec.structs.replace(payload, usage=self.rules.usage)
+        if not self.seq or self.refusal is not None:
+            self._leave(Outcome(self.id, self._context_id, payload, ending.error))
+            return
+        route, draft = self.services.lifecycle(payload)
+        envelope = self.stamp(route, draft, 0, None, None, None)
+        event = StoredEvent(envelope.name, envelope.meta, route.channels, envelope.data)
+        try:
+            if self._append is not None:
+                self._append(event)
+            elif self.writer is not None and (self.writer.began or not self.writer.failed):
+                await self.writer.write_end(event)
+        finally:
+            self.deliver(route, envelope)
+            self._leave(Outcome(self.id, self._context_id, payload, ending.error, ending.event, event))
+
+    def _leave(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self.workers.clear()
+        self._spared = self._append = None
+        if self._hold is not None:
+            self._hold.release()
+            self._hold = None
+        self.services.registry.leave(self, outcome if outcome.end_event else None)
+        if self.audience is not None:
+            for reader in self.audience.everyone():
+                reader.finish(self.refusal)
+        if self._finished is not None:
+            self._finished.set()
+
+    async def finished(self) -> Outcome:
+        """Not a checkpoint if the run has finished."""
+        while self.outcome is None:
+            self._finished = self._finished or trio.Event()
+            await self._finished.wait()
+        return self.outcome
+
+    def log(self, what: str, error: BaseException | None = None) -> None:
+        log, message = self.services.options.log, f"Run {self.id!r} of context {self._context_id!r}: {what}."
+        log.warning(message) if error is None else log.error(message, error)
+
+    def log_failure(self) -> None:
+        """For a failure that no caller is raising."""
+        if self.outcome is not None and self.outcome.error is not None and self.refusal is None:
+            self.log(f"it failed with {self.outcome.kind}", self.outcome.error)
+
+
+def ended_error(run_id: str) -> RunEndedError:
+    return RunEndedError(f"Run {run_id!r} has ended. Start a new run in its context to go on.")

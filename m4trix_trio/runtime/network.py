@@ -1,0 +1,185 @@
+"""`AgentNetwork`: agents and channels, wired, checked and frozen."""
+
+import inspect
+import math
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from types import MappingProxyType
+from typing import Self, Unpack
+
+from ..agents.resources import ResourceOptions, Resources
+from ..core import checks
+from ..core.codec import MAX_EVENT_BYTES
+from ..core.errors import ArgumentError, NetworkWiringError
+from ..core.limits import LimitOptions, Limits
+from ..core.terminal import TerminalEvent
+from ..observe.log import DEFAULT_LOGGER, Log, Logger
+from ..stores import MemoryStore, Store
+from ..stores.interface import checked_store
+from ..transports import Transport
+from ..wiring import graph
+from ..wiring.check import WARNING_CODES, WiringReport, check_wiring
+from ..wiring.routes import Routes
+from ..wiring.setup import MAIN, Binding, Channel, NetworkSetup, Wiring
+from .cap import Cap
+from .options import NetworkOptions, OnAgentError, OnBusy, checked_on_busy, checked_transport
+from .plane import Plane, open_plane
+from .services import Services
+
+
+class AgentNetwork:
+    """Made by `AgentNetwork.setup`. It can live at module level, and serve any number of planes."""
+
+    def __init__(self, wiring: Wiring, options: NetworkOptions) -> None:
+        self._wiring = wiring
+        self._options = options
+        self._routes = Routes(wiring)
+        self._caps = {b: Cap(b.agent.concurrency) for b in wiring.bindings if b.agent.concurrency < math.inf}
+
+    @classmethod
+    def setup(
+        cls,
+        wire: Callable[[NetworkSetup], object],
+        *,
+        name: str | None = None,
+        on_agent_error: OnAgentError = "fail",
+        on_busy: OnBusy = "parallel",
+        logger: Logger | None = None,
+        store: Store | None = None,
+        transport: Transport | None = None,
+        ignore_warnings: Iterable[str] = (),
+        max_event_bytes: float = MAX_EVENT_BYTES,
+        store_timeout: float = 10.0,
+        end_grace: float = 5.0,
+        **limits: Unpack[LimitOptions],
+    ) -> Self:
+        """Call `wire` to declare channels, agents and terminal events, then check the result.
+
+        Raises `NetworkWiringError` with every contradiction, and logs each warning.
+        """
+        ignored = [ignore_warnings] if isinstance(ignore_warnings, str) else ignore_warnings
+        options = NetworkOptions(
+            name=None if name is None else checks.label("name", name),
+            on_agent_error=checks.choice("on_agent_error", on_agent_error, ("fail", "continue")),
+            on_busy=checked_on_busy(on_busy),
+            log=Log(DEFAULT_LOGGER if logger is None else checks.methods("logger", logger, "warning", "error")),
+            store=MemoryStore() if store is None else checked_store(store),
+            transport=checked_transport(transport),
+            ignore_warnings=frozenset(checks.choice("A code to ignore", code, WARNING_CODES) for code in ignored),
+            max_event_bytes=checks.count("max_event_bytes", max_event_bytes),
+            store_timeout=checks.amount("store_timeout", store_timeout),
+            end_grace=checks.amount("end_grace", end_grace, zero=True),
+            limits=Limits().override(limits),
+        )
+        if inspect.iscoroutinefunction(checks.function("wire", wire)):
+            raise ArgumentError("wire must be a plain function. Open what needs awaiting first, and pass it in.")
+        wiring = Wiring()
+        wire(NetworkSetup(wiring))
+        wiring.frozen = True
+        network = cls(wiring, options)
+        report = network.validate()
+        if report.errors:
+            listing = "".join(f"\n  {error}" for error in report.errors)
+            raise NetworkWiringError(f"The network's wiring contradicts itself:{listing}", report.errors)
+        for warning in report.warnings:
+            options.log.warning(str(warning))
+        return network
+
+    def run(
+        self,
+        *,
+        capacity: float = 16,
+        store: Store | None = None,
+        transport: Transport | None = None,
+        resources: ResourceOptions = (),
+        **limits: Unpack[LimitOptions],
+    ) -> AbstractAsyncContextManager[Plane]:
+        """Open a plane. Leaving the block waits for its runs; an exception or a cancellation cancels them.
+
+        `capacity` is the size of each mailbox. The store, the transport and the limits override the network's.
+        """
+        options = self._options
+        plane_limits = options.limits.override(limits)
+        plane_store = options.store if store is None else checked_store(store)
+        plane_transport = options.transport if transport is None else checked_transport(transport)
+        plane_resources = Resources(resources)
+        checks.count("capacity", capacity)
+
+        @asynccontextmanager
+        async def opened() -> AsyncIterator[Plane]:
+            services = Services(
+                options,
+                self._routes,
+                self._caps,
+                capacity=capacity,
+                store=plane_store,
+                transport=plane_transport,
+                resources=plane_resources,
+            )
+            async with open_plane(services, plane_limits) as plane:
+                yield plane
+
+        return opened()
+
+    def validate(self) -> WiringReport:
+        """Run the wiring check, less the warnings that the network ignores."""
+        return check_wiring(self._wiring, self._routes, self._options.ignore_warnings)
+
+    def to_mermaid(self) -> str:
+        """Draw the channels, agents, proxies and terminal events as a Mermaid flowchart."""
+        return graph.to_mermaid(self._wiring)
+
+    @property
+    def name(self) -> str | None:
+        """Planes hear each other over a transport only if their networks have the same name."""
+        return self._options.name
+
+    @property
+    def channels(self) -> Mapping[str, Channel]:
+        """The channels by name."""
+        return MappingProxyType(self._wiring.channels)
+
+    @property
+    def main_channel(self) -> Channel:
+        """Where start events are published."""
+        return self._wiring.channels[MAIN]
+
+    @property
+    def agent_registrations(self) -> Mapping[str, Binding]:
+        """Each agent's binding, by its id."""
+        return MappingProxyType({binding.agent.id: binding for binding in self._wiring.bindings})
+
+    @property
+    def terminal_events(self) -> tuple[TerminalEvent, ...]:
+        """What `ends_on` declared."""
+        return tuple(self._wiring.terminals)
+
+    @property
+    def agent_error_policy(self) -> OnAgentError:
+        """The `on_agent_error` option."""
+        return self._options.on_agent_error
+
+    @property
+    def run_limits(self) -> Limits:
+        """The limits, with defaults filled in."""
+        return self._options.limits
+
+    @property
+    def store(self) -> Store:
+        """The `store` option, or the network's own in-memory store."""
+        return self._options.store
+
+    @property
+    def transport(self) -> Transport | None:
+        """The `transport` option."""
+        return self._options.transport
+
+    @property
+    def logger(self) -> Logger:
+        """The `logger` option, or the standard logger `m4trix_trio`."""
+        return self._options.log.logger
+
+    @property
+    def ignore_warnings(self) -> frozenset[str]:
+        """The warning codes that the wiring check leaves out."""
+        return self._options.ignore_warnings

@@ -1,0 +1,50 @@
+"""The options of a network and of a run, checked at once."""
+
+from typing import Literal
+
+import attrs
+
+from ..core import checks
+from ..core.limits import LimitOptions, Limits
+from ..core.principal import Principal
+from ..observe.log import Log
+from ..stores import Store
+from ..transports import Transport
+
+OnAgentError = Literal["fail", "continue"]
+OnBusy = Literal["parallel", "queue", "reject", "interrupt"]
+
+
+def checked_on_busy(on_busy: OnBusy) -> OnBusy:
+    return checks.choice("on_busy", on_busy, ("parallel", "queue", "reject", "interrupt"))
+
+
+def checked_transport(transport: Transport | None) -> Transport | None:
+    return None if transport is None else checks.methods("transport", transport, "publish", "subscribe")
+
+
+class RunOptions(LimitOptions, total=False):
+    """The keywords of `execute`, `start` and `stream`, beside the limits."""
+
+    #: The conversation to continue. By default, a new one.
+    context_id: str | None
+    #: By default, a random one. One that the context has used raises `DuplicateRunError`.
+    run_id: str | None
+    principal: Principal | None
+    #: What to do if the context has a live run. By default, what the network says.
+    on_busy: OnBusy | None
+
+
+@attrs.frozen(kw_only=True)
+class NetworkOptions:
+    name: str | None
+    on_agent_error: OnAgentError
+    on_busy: OnBusy
+    log: Log
+    store: Store
+    transport: Transport | None
+    ignore_warnings: frozenset[str]
+    max_event_bytes: float
+    store_timeout: float
+    end_grace: float
+    limits: Limits

@@ -1,0 +1,53 @@
+"""A run's stored events, then its live ones.
+
+The live reader is in place before history is read, and history is cut at the last event that was
+delivered by then. So no event is missed or repeated. An event's id ends with its place in the run.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import trio
+
+from ..core.envelope import Envelope, StoredEvent
+from ..core.errors import ArgumentError
+from ..wiring.routes import Routes
+from .readers import Reader
+
+
+def place_of(event_id: str) -> int:
+    digits = event_id.rpartition("-")[2]
+    return int(digits) if digits.isascii() and digits.isdecimal() and len(digits) < 19 else 0
+
+
+def following(events: Sequence[StoredEvent], after: str) -> Sequence[StoredEvent]:
+    """What follows an event of this run. A transient one is not among `events`, but its id has its place."""
+    for index, event in enumerate(events):
+        if event.meta.event_id == after:
+            return events[index + 1 :]
+    token, place = after.rpartition("-")[0], place_of(after)
+    if place and events and token == events[-1].meta.event_id.rpartition("-")[0]:
+        return [event for event in events if place_of(event.meta.event_id) > place]
+    raise ArgumentError(f"The run has no event {after!r}. Give after= the meta.event_id of one of its events.")
+
+
+class Replay(Reader):
+    """Stored events are decoded as they are read, and do not count as being behind."""
+
+    def begin_with(self, events: Sequence[StoredEvent], routes: Routes) -> None:
+        self._stored = [event for event in reversed(events) if self.channel is None or self.channel in event.channels]
+        self._routes = routes
+
+    async def __anext__(self) -> Envelope[Any]:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._stored and self._pacer.due():
+            await self._pacer.pause()
+        if not self._stored:
+            return await super().__anext__()
+        envelope = self._routes.decode(self._stored[-1])
+        self._stored.pop()
+        return envelope
+
+    def leave(self) -> None:
+        self._stored = []
+        super().leave()

@@ -1,0 +1,97 @@
+"""Small tools for working with Trio's scheduler."""
+
+from collections.abc import Awaitable, Callable
+from types import TracebackType
+
+import trio
+from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+
+TURN_EVENTS = 64
+TURN_SECONDS = 0.001
+
+
+class Alarm:
+    """Where one task sleeps until it is rung: a `trio.Event` that can be used again, at a third of the cost.
+
+    `sleeper` turns None in the very call that rings or cancels the task, before the task runs.
+    """
+
+    __slots__ = ("_on_cancel", "sleeper")
+
+    def __init__(self) -> None:
+        self.sleeper: Task | None = None
+        self._on_cancel: Callable[[], None] | None = None
+
+    def wait(self, on_cancel: Callable[[], None] | None = None) -> Awaitable[None]:
+        """`on_cancel` is called from inside Trio's cancellation, so it must not start a task."""
+        self.sleeper = current_task()
+        self._on_cancel = on_cancel
+        return wait_task_rescheduled(self._abort)  # noqa: ASYNC105  The caller awaits it, which saves a frame.
+
+    def ring(self) -> None:
+        if (task := self.sleeper) is not None:
+            self.sleeper = self._on_cancel = None
+            reschedule(task)
+
+    def _abort(self, _: object) -> Abort:
+        on_cancel, self.sleeper, self._on_cancel = self._on_cancel, None, None
+        if on_cancel is not None:
+            on_cancel()
+        return Abort.SUCCEEDED
+
+
+class Pacer:
+    """Says when a loop that has not had to wait must give other tasks a turn."""
+
+    __slots__ = ("_clock", "_left", "_until")
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self.restart()
+
+    def restart(self) -> None:
+        self._left = TURN_EVENTS
+        self._until = self._clock() + TURN_SECONDS
+
+    def due(self) -> bool:
+        """Count one event."""
+        self._left -= 1
+        return self._left <= 0 or self._clock() >= self._until
+
+    async def pause(self) -> None:
+        await trio.lowlevel.checkpoint()
+        self.restart()
+
+
+class Ungrouped:
+    """Around one of our nurseries: a lone exception comes out as itself, and so does a cancellation."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, group: BaseException | None, traceback: TracebackType | None) -> None:
+        if not isinstance(group, BaseExceptionGroup):
+            return
+        errors = [error for error in group.exceptions if not _is_cancellation(error)]
+        if len(errors) > 1:
+            return
+        lone: BaseException = errors[0] if errors else group
+        while not errors and isinstance(lone, BaseExceptionGroup):
+            lone = lone.exceptions[0]
+        context = lone.__context__
+        try:
+            raise lone
+        finally:
+            lone.__context__ = context
+            del lone, errors, group
+
+
+ungrouped = Ungrouped()
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_cancellation, error.exceptions))
+    return isinstance(error, trio.Cancelled)

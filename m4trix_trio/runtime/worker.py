@@ -1,0 +1,206 @@
+"""One agent in one run: the task that serves its mailbox, and the host of its contexts.
+
+The task invokes the agent for the mailbox's current event, once that event is stored and the agent's
+cap has a permit. The run's end closes the worker in the same call, and a closed worker starts nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from ..agents.context import Context
+from ..agents.host import Expectation
+from ..agents.resources import Resources
+from ..core.codec import Draft
+from ..core.envelope import Envelope
+from ..core.errors import EmitValidationError
+from ..core.events import EventSpec
+from ..core.lifecycle import AgentError
+from ..core.principal import Principal
+from ..core.usage import read_report
+from ..stores import History
+from ..wiring.setup import Binding
+from . import endings
+from .mailbox import Mailbox
+from .replies import Request
+from .scheduling import Alarm, Pacer
+
+if TYPE_CHECKING:
+    from .live import LiveRun
+
+
+class Worker(Mailbox):
+    __slots__ = (
+        "_alarm",
+        "_invalid_emit",
+        "_routes",
+        "_trigger",
+        "active",
+        "agent",
+        "binding",
+        "closed",
+        "max_event_bytes",
+        "run",
+        "scope",
+        "thread",
+    )
+
+    _trigger: Envelope[Any]
+
+    def __init__(self, run: LiveRun, binding: Binding) -> None:
+        services = run.services
+        super().__init__(services.capacity)
+        self.run = run
+        self.binding = binding
+        self.agent = binding.agent
+        self.thread = services.thread
+        self.max_event_bytes = services.options.max_event_bytes
+        self.active: Context[Any, Any, Any] | None = None
+        self.closed = False
+        self.scope = trio.CancelScope()
+        self._routes = services.routes.emitted[binding]
+        self._alarm = Alarm()
+        self._invalid_emit: EmitValidationError | None = None
+
+    def hand(self, envelope: Envelope[Any]) -> None:
+        """Give an idle agent its next event."""
+        self.current = envelope
+        self.run.busy += 1
+        self._alarm.ring()
+
+    def close(self, *, spare: bool) -> None:
+        """The run has ended. A spared invocation goes on, whatever is cancelled around the run."""
+        self.closed = True
+        self.clear()
+        if spare:
+            self.scope.shield = True
+        elif self._alarm.sleeper:
+            self._alarm.ring()
+        else:
+            self.scope.cancel()
+
+    async def serve(self) -> None:
+        run, logic, listens_to = self.run, self.agent.logic, self.agent.listens_to
+        cap, writer = run.services.caps.get(self.binding), run.writer
+        own_classes = self.agent.trigger_types
+        pacer = Pacer(run.services.clock)
+        with self.scope:
+            while (envelope := self.current) is not None:
+                if writer is not None and envelope.seq > writer.released:
+                    await writer.wait(envelope.seq)
+                if cap is not None:
+                    await cap.acquire()
+                try:
+                    if self.closed:
+                        return
+                    self._trigger = envelope
+                    # The agent gets its own class, even if the sender used another for that name.
+                    if envelope.copier is not None or (own_classes and type(envelope.payload) not in own_classes):
+                        envelope = envelope.copy(listens_to.get(envelope.name))
+                    self.active = Context(envelope, envelope.payload, self)
+                    await logic(self.active)
+                except Exception as error:
+                    self._failed(error)
+                except BaseExceptionGroup as group:  # a cancellation must not hide an error beside it
+                    errors, rest = group.split(Exception)
+                    if errors is not None:
+                        self._failed(errors)
+                    raise rest or group from None
+                finally:
+                    self.active = None
+                    if self._invalid_emit is not None:
+                        self._failed(self._invalid_emit)
+                    if cap is not None:
+                        cap.release()
+                if self.advance() is not None:
+                    if run.door is not None:
+                        run.door.made_room(self.binding)
+                    if pacer.due():
+                        await pacer.pause()
+                elif not self.closed:
+                    envelope = None
+                    run.rest()
+                    await self._alarm.wait()
+                    pacer.restart()
+        if self.scope.cancelled_caught and self.scope.shield and run.error is None:
+            run.log(f'agent "{self.agent.id}" completed the run, and was cut off after end_grace')
+
+    def _failed(self, error: Exception) -> None:
+        run, agent_id = self.run, self.agent.id
+        invalid_emit, self._invalid_emit = self._invalid_emit, None
+        if invalid_emit is not None and invalid_emit is not error:
+            self._failed(invalid_emit)
+            if not _comes_from(error, invalid_emit):
+                run.log(f'agent "{agent_id}" failed after its invalid emit', error)
+        elif self.closed:
+            if not _comes_from(error, run.error):
+                run.log(f'agent "{agent_id}" failed after the run had ended', error)
+        elif run.services.options.on_agent_error == "fail":
+            run.end(endings.agent_error(error, agent_id))
+        else:
+            trigger = self._trigger
+            run.log(f'agent "{agent_id}" failed on "{trigger.name}", and the run goes on', error)
+            route, draft = run.services.lifecycle(AgentError(agent_id, trigger.name, endings.public_info(error)))
+            run.admit(route, draft, trigger.meta.depth, trigger.meta.event_id, trigger.meta.correlation_id, self)
+
+    # What follows is the `Host` protocol.
+
+    @property
+    def principal(self) -> Principal | None:
+        return self.run.principal
+
+    @property
+    def resources(self) -> Resources:
+        return self.run.services.resources
+
+    @property
+    def history(self) -> History:
+        return History(self.run.services.store, self.run.key, self.run.id, self.run.settle)
+
+    def publish(self, spec: EventSpec, draft: Draft) -> None:
+        cause = self._trigger.meta
+        self.run.admit(self._routes[spec], draft, cause.depth + 1, cause.event_id, cause.correlation_id, self)
+
+    async def request(self, spec: EventSpec, draft: Draft, expectation: Expectation) -> Envelope[Any]:
+        route, cause = self._routes[spec], self._trigger.meta
+        with Request(self.run, route, expectation, self.binding) as request:
+            self.run.admit(route, draft, cause.depth + 1, cause.event_id, request.id, self)
+            await request.wait()
+        if self.closed:  # the end came with the reply
+            await trio.lowlevel.checkpoint_if_cancelled()
+        return await request.reply()
+
+    def refuse(self, error: EmitValidationError) -> None:
+        if self.run.services.options.on_agent_error == "fail":
+            self.run.end(endings.invalid_emit(error))
+        elif self._invalid_emit is None:
+            self._invalid_emit = error
+
+    async def flush(self) -> None:
+        await self.run.settle()
+        if self.run.stream is not None:
+            await self.run.stream.caught_up()
+
+    def complete(self) -> None:
+        self.run.end(endings.completed_by(self.agent.id), by=self)
+
+    def fail(self, error: Exception) -> None:
+        if not self.run.end(endings.failed_by(self.agent.id, error)):
+            self.run.log(f'agent "{self.agent.id}" called ctx.fail after the run had ended', error)
+
+    def report_usage(self, figures: Mapping[str, Any], model: str | None) -> None:
+        report, model, dropped = read_report(figures, model)
+        for figure in dropped:
+            self.run.log(f'agent "{self.agent.id}" reported {figure}, which is no amount and was dropped')
+        if ending := self.run.rules.spend(report, model):
+            self.run.end(ending)
+
+
+def _comes_from(error: BaseException, origin: BaseException | None) -> bool:
+    """Whether an error is one that is reported already, perhaps wrapped by a nursery."""
+    if isinstance(error, BaseExceptionGroup) and error is not origin:
+        return all(_comes_from(inner, origin) for inner in error.exceptions)
+    return error is origin

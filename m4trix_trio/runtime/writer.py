@@ -1,0 +1,145 @@
+"""Writing a run's events to a store that really waits.
+
+Events wait in the outbox in the run's order, transient ones too, so that none overtakes. One task
+writes a batch at a time and then releases it. Nothing past `released` has been seen by anyone.
+
+The task is shielded, so only a deadline stops a write. Once a batch has failed for good, nothing
+more is released.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from ..core.envelope import Envelope, StoredEvent
+from ..core.errors import ContextExpiredError, DuplicateRunError, FencedError, StoreTimeoutError
+from ..wiring.routes import Route
+from .scheduling import Pacer, ungrouped
+
+if TYPE_CHECKING:
+    from .live import LiveRun
+
+#: The pause before each attempt at a write.
+ATTEMPTS = (0.0, 0.010, 0.020)
+MAX_BATCH_EVENTS = 1024
+
+#: Answers of the store, which another attempt would not change.
+REFUSALS = (FencedError, DuplicateRunError, ContextExpiredError)
+
+
+class Writer:
+    def __init__(self, run: LiveRun) -> None:
+        self._run = run
+        self._outbox: deque[tuple[Route, Envelope[Any]]] = deque()
+        self._progress = trio.lowlevel.ParkingLot()
+        self._deadline = math.inf
+        #: The place of the last event that is stored and delivered.
+        self.released = 0
+        #: Whether the store has acknowledged any event of the run.
+        self.began = False
+        self.failed = False
+
+    def submit(self, route: Route, envelope: Envelope[Any]) -> None:
+        if self._outbox:
+            self._outbox.append((route, envelope))
+        elif route.durable:
+            self._outbox.append((route, envelope))
+            self._run.busy += 1
+            self._run.spawn(self._work, "m4trix writer")
+        else:
+            self._release(route, envelope)
+
+    async def wait(self, seq: int) -> bool:
+        """Return whether the event at this place was released. Not a checkpoint if that is known already."""
+        while self.released < seq and not self.failed:
+            await self._progress.park()
+        return self.released >= seq
+
+    def hurry(self) -> None:
+        """The run or its holder is cancelled, so all remaining writes share one deadline."""
+        self._deadline = min(self._deadline, self._run.services.clock() + self._run.services.options.store_timeout)
+
+    async def write_end(self, event: StoredEvent) -> None:
+        """Write the run-end event. It takes a task of its own, so that this one can notice a cancellation."""
+        written = trio.Event()
+
+        async def write() -> None:
+            with trio.CancelScope(shield=True):
+                if error := await self._write([event]):
+                    self._run.log("its end could not be stored", error)
+            written.set()
+
+        with ungrouped:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(write, name="m4trix writer")
+                try:
+                    await written.wait()
+                finally:
+                    self.hurry()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _work(self) -> None:
+        outbox, pacer = self._outbox, Pacer(self._run.services.clock)
+        try:
+            with trio.CancelScope(shield=True):
+                while outbox:
+                    batch = list(islice(outbox, MAX_BATCH_EVENTS))
+                    events = [
+                        StoredEvent(e.name, e.meta, route.channels, e.data) for route, e in batch if route.durable
+                    ]
+                    if events and (error := await self._write(events)):
+                        self._fail(error)
+                        return
+                    pacer.restart()
+                    # The transient events that follow the batch need not wait for the next write.
+                    for _ in batch:
+                        await self._release_first(pacer)
+                    while outbox and not outbox[0][0].durable:
+                        await self._release_first(pacer)
+                    self._progress.unpark_all()
+        except BaseException as error:
+            self._fail(StoreTimeoutError(f"The write was interrupted by {type(error).__name__}."))
+            raise
+        self._run.rest()
+
+    async def _release_first(self, pacer: Pacer) -> None:
+        if pacer.due():
+            await pacer.pause()
+        self._release(*self._outbox.popleft())
+
+    def _release(self, route: Route, envelope: Envelope[Any]) -> None:
+        self.released = envelope.seq
+        self._run.deliver(route, envelope)
+
+    async def _write(self, events: list[StoredEvent]) -> Exception | None:
+        """Return the error, if the batch failed for good."""
+        run, timeout = self._run, self._run.services.options.store_timeout
+        error: Exception | None = None
+        for pause in ATTEMPTS:
+            if pause:
+                await trio.sleep(pause)
+            if (now := run.services.clock()) >= self._deadline:
+                break
+            try:
+                with trio.move_on_at(min(now + timeout, self._deadline)):
+                    await run.services.store.append(run.key, events, new_run=not self.began)
+                    self.began = True
+                    return None
+                error = None
+            except REFUSALS as refusal:
+                return refusal
+            except Exception as failure:
+                error = failure
+        return error or StoreTimeoutError(f"The store did not answer within store_timeout={timeout:g} s.")
+
+    def _fail(self, error: Exception) -> None:
+        self.failed = True
+        self._outbox.clear()
+        self.hurry()
+        self._run.store_failed(error)
+        self._progress.unpark_all()

@@ -1,0 +1,161 @@
+"""What a store must do. `m4trix_trio.testing.check_store` holds an implementation to it."""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Final, NamedTuple, Protocol, Self
+
+import attrs
+
+from ..core import checks
+from ..core.envelope import StoredEvent
+from ..core.errors import ArgumentError, DuplicateRunError, FencedError
+from ..core.principal import Principal, checked_principal
+
+
+class AnyHead(enum.Enum):
+    """The type of `ANY`."""
+
+    ANY = "any"
+
+
+#: As `expected_head`: append wherever the context ends.
+ANY: Final = AnyHead.ANY
+#: As `after`: read forward from the context's first event. Every store knows this cursor.
+START: Final = "start"
+
+
+class StoreKey(NamedTuple):
+    """One principal's context. Two principals that use the same context id have different keys."""
+
+    namespace: str
+    context_id: str
+
+    @classmethod
+    def of(cls, context_id: str, principal: Principal | None = None) -> Self:
+        """The key under which runs of this context and principal are stored."""
+        namespace = "anonymous" if principal is None else f"principal:{checked_principal(principal).id}"  # type: ignore[union-attr]
+        return cls(namespace, checks.identifier("context_id", context_id))
+
+
+@attrs.frozen
+class EventPage:
+    """Part of a context's history, oldest first."""
+
+    events: list[StoredEvent]
+    #: Pass it as `before` for the older page. None when there is none, and in forward reads.
+    cursor: str | None = None
+    #: Pass it as `after` for what follows this page. None when the page is empty.
+    head: str | None = None
+    #: The cursor was not of this history, so whatever was derived from earlier pages is stale.
+    reset: bool = False
+
+
+class LatestEvent(NamedTuple):
+    """An event, and a cursor at it that works as `after`."""
+
+    event: StoredEvent
+    cursor: str
+
+
+class ContextHold(Protocol):
+    """A live run's claim on its context, in a store that never waits."""
+
+    @property
+    def append_nowait(self) -> Callable[[StoredEvent], None]:
+        """Stores one event, and cannot fail."""
+
+    def has_run(self, run_id: str) -> bool:
+        """Whether the context has events of this run."""
+
+    def release(self) -> None:
+        """The run is over."""
+
+
+class Store(ABC):
+    """A log of events for each key. Its owner opens and closes it; a network only uses it."""
+
+    @abstractmethod
+    async def append(
+        self,
+        key: StoreKey,
+        events: Sequence[StoredEvent],
+        *,
+        expected_head: str | AnyHead | None = ANY,
+        new_run: bool = False,
+    ) -> str:
+        """Write a batch of one run atomically, and return the cursor of its last event.
+
+        In one transaction: a batch that is already stored, by event id, succeeds; otherwise a head
+        other than `expected_head` (None means empty) raises `FencedError`; otherwise `new_run` with
+        a run id that the context has used raises `DuplicateRunError`.
+        """
+
+    @abstractmethod
+    async def read_run(self, key: StoreKey, run_id: str) -> list[StoredEvent]:
+        """Return one run's events in order."""
+
+    @abstractmethod
+    async def read_context(
+        self,
+        key: StoreKey,
+        *,
+        limit: int | None = None,
+        before: str | None = None,
+        after: str | None = None,
+        names: Sequence[str] | None = None,
+    ) -> EventPage:
+        """Return the newest `limit` events before `before`, or the oldest `limit` after `after`.
+
+        A cursor is a position in the whole log, whatever `names` keeps, and positions only grow. One
+        of another history gives a page with `reset`: from the start as `after`, and empty as `before`.
+        """
+
+    async def read_latest(self, key: StoreKey, names: Sequence[str]) -> LatestEvent | None:
+        """Return the newest event with one of these names."""
+        page = await self.read_context(key, limit=1, names=names)
+        return None if page.head is None else LatestEvent(page.events[0], page.head)
+
+    async def delete_context(self, key: StoreKey) -> None:
+        """Remove a context's history. Optional."""
+        raise NotImplementedError(f"{type(self).__name__} cannot delete contexts.")
+
+    async def list_contexts(self, namespace: str | None = None) -> list[StoreKey]:
+        """Return the keys that have events, in one namespace or in all. Optional."""
+        raise NotImplementedError(f"{type(self).__name__} cannot list contexts.")
+
+    def hold(self, key: StoreKey, *, named: bool) -> ContextHold | None:
+        """Keep a context from eviction while a run lives. A store that evicts nothing returns None.
+
+        `named` says that a caller gave the context's id. A store that wraps another passes this on.
+        """
+        return None
+
+
+def checked_store(store: Store) -> Store:
+    return checks.methods("store", store, "append", "read_run", "read_context")
+
+
+def check_read(limit: int | None, before: str | None, after: str | None) -> None:
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise checks.refuse("limit", "a whole number of at least 1, or None for all", limit)
+    if before is not None and after is not None:
+        raise ArgumentError("Give before= to read backward or after= to read forward, not both.")
+    for name, cursor in ("before", before), ("after", after):
+        if cursor is not None and not isinstance(cursor, str):
+            raise checks.refuse(name, "a page's cursor or head", cursor)
+
+
+def check_batch(events: Sequence[StoredEvent]) -> None:
+    if not events:
+        raise ArgumentError("A batch needs at least one event.")
+
+
+def fenced(key: StoreKey) -> FencedError:
+    return FencedError(f"Another writer has changed context {key.context_id!r}. Read it again before you write.")
+
+
+def duplicate_run(key: StoreKey, run_id: str) -> DuplicateRunError:
+    return DuplicateRunError(
+        f"Context {key.context_id!r} has already used the run id {run_id!r}. Attach to that run, or give another id."
+    )

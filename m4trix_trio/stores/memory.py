@@ -1,0 +1,191 @@
+"""The default store: history in this process, within bounds.
+
+A context is either held by a live run, and then safe, or idle. Only idle contexts count toward
+the bounds. A network may serve several threads, so a lock guards the tables.
+"""
+
+import sys
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+import trio
+
+from ..core import checks
+from ..core.envelope import StoredEvent
+from ..core.errors import ContextExpiredError
+from .interface import ANY, AnyHead, EventPage, Store, StoreKey, check_batch, check_read, duplicate_run, fenced
+from .memory_log import MemoryLog
+
+REMEMBERED_DROPS = 100_000
+
+
+class _Context(MemoryLog):
+    """A log and its standing in the store. It is also the `ContextHold` of each of its runs."""
+
+    __slots__ = ("holds", "key", "named", "store")
+
+    def __init__(self, store: "MemoryStore", key: StoreKey) -> None:
+        super().__init__()
+        self.store = store
+        self.key = key
+        self.holds = 0
+        self.named = False
+
+    @property
+    def append_nowait(self) -> Callable[[StoredEvent], None]:
+        return self.events.append
+
+    def has_run(self, run_id: str) -> bool:
+        with self.store._lock:
+            return bool(self.run(run_id))
+
+    def release(self) -> None:
+        self.store._release(self)
+
+
+class MemoryStore(Store):
+    """Keeps history until the process exits, or until a bound drops it.
+
+    A context is dropped `ttl` seconds after its last event, or when more than `max_contexts` have no
+    live run: first those whose id no caller gave, and of those the least recently used. A run started
+    in a named context that was dropped raises `ContextExpiredError`, until `delete_context` clears it.
+    """
+
+    def __init__(
+        self, *, ttl: float = 1800, max_contexts: float = 1000, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._ttl = checks.amount("ttl", ttl)
+        self._max_contexts = checks.count("max_contexts", max_contexts)
+        self._clock = checks.function("clock", clock)
+        self._lock = threading.RLock()
+        self._contexts: dict[StoreKey, _Context] = {}
+        #: When each idle context expires, soonest first.
+        self._expiry: OrderedDict[_Context, float] = OrderedDict()
+        #: The idle contexts, least recently used first: the unnamed, then the named.
+        self._by_use: tuple[OrderedDict[_Context, None], ...] = (OrderedDict(), OrderedDict())
+        #: Which bound dropped a named context, by its key's hash.
+        self._dropped: OrderedDict[int, str] = OrderedDict()
+
+    def hold(self, key: StoreKey, *, named: bool) -> _Context:
+        with self._lock:
+            if named:
+                self._expire()
+                if bound := self._dropped.get(hash(key)):
+                    raise ContextExpiredError(
+                        f"The in-memory store dropped context {key.context_id!r} at its bound {bound}, so a new run "
+                        "would miss the history. Raise that bound, keep history on disk with open_sqlite_store, or "
+                        "call store.delete_context to start the context over."
+                    )
+            if (context := self._contexts.get(key)) is None:
+                context = self._contexts[key] = _Context(self, key)
+            elif not context.holds:
+                self._wake(context)
+            context.holds += 1
+            context.named |= named
+            return context
+
+    async def append(
+        self,
+        key: StoreKey,
+        events: Sequence[StoredEvent],
+        *,
+        expected_head: str | AnyHead | None = ANY,
+        new_run: bool = False,
+    ) -> str:
+        check_batch(events)
+        await trio.lowlevel.checkpoint()
+        with self._lock:
+            # Without a hold, nothing says that the id was generated.
+            context = self.hold(key, named=not (key in self._contexts and self._contexts[key].holds))
+            try:
+                if (position := context.position_of(events[-1].meta.event_id)) is not None:
+                    return context.cursor(position)
+                if expected_head is not ANY and expected_head != context.head():
+                    raise fenced(key)
+                if new_run and context.run(run_id := events[0].meta.run_id):
+                    raise duplicate_run(key, run_id)
+                context.events.extend([event for event in events if context.position_of(event.meta.event_id) is None])
+                return context.cursor(len(context.events) - 1)
+            finally:
+                context.release()
+
+    async def read_run(self, key: StoreKey, run_id: str) -> list[StoredEvent]:
+        await trio.lowlevel.checkpoint()
+        with self._lock:
+            return list(self._log(key).run(run_id))
+
+    async def read_context(
+        self,
+        key: StoreKey,
+        *,
+        limit: int | None = None,
+        before: str | None = None,
+        after: str | None = None,
+        names: Sequence[str] | None = None,
+    ) -> EventPage:
+        check_read(limit, before, after)
+        await trio.lowlevel.checkpoint()
+        with self._lock:
+            return self._log(key).page(limit, before, after, names)
+
+    async def delete_context(self, key: StoreKey) -> None:
+        await trio.lowlevel.checkpoint()
+        with self._lock:
+            self._dropped.pop(hash(key), None)
+            if context := self._contexts.get(key):
+                context.clear()
+                if not context.holds:
+                    self._drop(context, None)
+
+    async def list_contexts(self, namespace: str | None = None) -> list[StoreKey]:
+        await trio.lowlevel.checkpoint()
+        with self._lock:
+            self._expire()
+            return [key for key, context in self._contexts.items() if context.events and namespace in (None, key[0])]
+
+    def _log(self, key: StoreKey) -> MemoryLog:
+        self._expire()
+        context = self._contexts.get(key)
+        if context and not context.holds:
+            self._by_use[context.named].move_to_end(context)
+        return context or MemoryLog()
+
+    def _release(self, context: _Context) -> None:
+        with self._lock:
+            context.holds -= 1
+            if context.holds:
+                return
+            if not context.events:
+                del self._contexts[context.key]
+                return
+            self._expire()
+            self._expiry[context] = self._clock() + self._ttl
+            self._by_use[context.named][context] = None
+            if len(self._expiry) > self._max_contexts:
+                self._drop(next(iter(self._by_use[0] or self._by_use[1])), f"max_contexts={self._max_contexts}")
+
+    def _expire(self) -> None:
+        now = self._clock()
+        while self._expiry and self._expiry[oldest := next(iter(self._expiry))] <= now:
+            self._drop(oldest, f"ttl={self._ttl}")
+
+    def _wake(self, context: _Context) -> None:
+        del self._expiry[context], self._by_use[context.named][context]
+
+    def _drop(self, context: _Context, bound: str | None) -> None:
+        self._wake(context)
+        del self._contexts[context.key]
+        if bound and context.named:
+            self._dropped[hash(context.key)] = sys.intern(bound)
+            if len(self._dropped) > REMEMBERED_DROPS:
+                self._dropped.popitem(last=False)
+
+
+_OWN_APPEND = MemoryStore.append
+
+
+def never_waits(store: Store) -> bool:
+    """Whether a run may append through its hold. A subclass's or a wrapper's own `append` is never bypassed."""
+    return getattr(store.append, "__func__", None) is _OWN_APPEND

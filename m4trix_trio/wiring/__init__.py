@@ -1,0 +1,1 @@
+"""How agents are connected: channels, bindings, the wiring check, routes and the graph."""

@@ -1,0 +1,157 @@
+"""The wiring check: contradictions are errors, and smells are warnings."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+
+import attrs
+
+from ..core.errors import WiringIssue
+from ..core.events import EventSpec, listed
+from .routes import Route, Routes
+from .setup import MAIN, Binding, Channel, Wiring
+
+WARNING_CODES = (
+    "unconsumed-event",
+    "agent-publishes-nowhere",
+    "agent-not-subscribed",
+    "agent-unreachable",
+    "terminal-event-not-emitted",
+    "listens-to-terminal-event",
+    "event-schema-mismatch",
+    "event-not-storable",
+)
+
+
+@attrs.frozen
+class WiringReport:
+    """What `network.validate()` found."""
+
+    errors: list[WiringIssue]
+    warnings: list[WiringIssue]
+
+
+def check_wiring(wiring: Wiring, routes: Routes, ignore: Collection[str]) -> WiringReport:
+    issues = list(_Check(wiring, routes).run())
+    return WiringReport(
+        errors=[issue for issue in issues if issue.code not in WARNING_CODES],
+        warnings=[issue for issue in issues if issue.code in WARNING_CODES and issue.code not in ignore],
+    )
+
+
+def _names(channels: Iterable[Channel]) -> tuple[str, ...]:
+    return tuple(channel.name for channel in channels)
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
+
+
+class _Check:
+    def __init__(self, wiring: Wiring, routes: Routes) -> None:
+        self.wiring = wiring
+        self.routes = routes
+        #: The names that agents publish on each channel.
+        self.published: dict[str, set[str]] = {name: set() for name in wiring.channels}
+        for emitted in routes.emitted.values():
+            for spec, route in emitted.items():
+                for channel in route.channels:
+                    self.published[channel].add(spec.name)
+
+    def run(self) -> Iterator[WiringIssue]:
+        for agent_id, uses in Counter(binding.agent.id for binding in self.wiring.bindings).items():
+            if uses > 1:
+                message = f'{uses} agents have the id "{agent_id}". Register each once, with an id= of its own.'
+                yield WiringIssue("duplicate-agent-id", message, agent_id)
+        for binding in self.wiring.bindings:
+            yield from self.listening(binding)
+            yield from self.emitting(binding)
+        emitted = {spec.name for routes in self.routes.emitted.values() for spec in routes}
+        for name in dict.fromkeys(terminal.spec.name for terminal in self.wiring.terminals):
+            if name not in emitted:
+                message = f'No agent emits the terminal event "{name}", so only an outside publish ends a run with it.'
+                yield WiringIssue("terminal-event-not-emitted", message, event=name)
+        definitions: dict[str, list[EventSpec]] = {}
+        for spec in dict.fromkeys(self.wiring.specs()):
+            definitions.setdefault(spec.name, []).append(spec)
+        for name, specs in definitions.items():
+            yield from self.schemas(name, specs)
+
+    def listening(self, binding: Binding) -> Iterator[WiringIssue]:
+        agent, channels = binding.agent, binding.subscribed_to
+        names = _names(channels)
+        if not channels:
+            message = f'Agent "{agent.id}" has no channel, so it never runs. Call .subscribe() on its binding.'
+            yield WiringIssue("agent-not-subscribed", message, agent.id)
+            return
+        refused = [name for name in agent.listens_to if not any(channel.accepts(name) for channel in channels)]
+        for name in refused:
+            message = (
+                f'Agent "{agent.id}" listens to "{name}", which none of its channels ({_quoted(names)}) accepts. '
+                "Add the event to a channel's .events(), or subscribe to another channel."
+            )
+            yield WiringIssue("listen-not-accepted", message, agent.id, name, names)
+        for name in dict.fromkeys(end.spec.name for end in self.wiring.terminals if end.when is None):
+            if name in agent.listens_to:
+                message = (
+                    f'Agent "{agent.id}" listens to "{name}", which ends the run before any agent gets it. '
+                    "End on a later event, or give ends_on a when=."
+                )
+                yield WiringIssue("listens-to-terminal-event", message, agent.id, name, names)
+        if not refused and not any(self.can_trigger(channel, binding) for channel in channels):
+            message = (
+                f'Agent "{agent.id}" never runs: nothing publishes {listed(agent.listens_to.values()) or "anything"} '
+                f"on {_quoted(names)}. Publish it there, or declare it in .events() if it comes from outside."
+            )
+            yield WiringIssue("agent-unreachable", message, agent.id, channels=names)
+
+    def can_trigger(self, channel: Channel, binding: Binding) -> bool:
+        if binding.agent.listens_to:
+            return any(self.can_arrive(name, channel) for name in binding.agent.listens_to)
+        return bool(self.published[channel.name] or channel.event_types) or self.is_fed(channel)
+
+    def can_arrive(self, name: str, channel: Channel) -> bool:
+        from_outside = channel.declares(name) or (self.is_fed(channel) and channel.accepts(name))
+        return from_outside or name in self.published[channel.name]
+
+    def is_fed(self, channel: Channel) -> bool:
+        return channel.name == MAIN or any(proxy.direction != "outbound" for proxy in channel.proxies)
+
+    def emitting(self, binding: Binding) -> Iterator[WiringIssue]:
+        agent, names = binding.agent, _names(binding.publishes_to)
+        if agent.emits and not names:
+            message = f'Agent "{agent.id}" emits {listed(agent.emits.values())} to no channel. Call .publish_to().'
+            yield WiringIssue("agent-publishes-nowhere", message, agent.id)
+            return
+        for spec, route in self.routes.emitted[binding].items():
+            if not route.channels:
+                message = (
+                    f'Agent "{agent.id}" emits "{spec.name}", which none of its channels ({_quoted(names)}) accepts. '
+                    "Add the event to a channel's .events(), or publish to another channel."
+                )
+                yield WiringIssue("emit-not-accepted", message, agent.id, spec.name, names)
+            elif spec.type not in agent.replies and not self.is_consumed(route):
+                message = (
+                    f'Agent "{agent.id}" emits "{spec.name}" on {_quoted(route.channels)}, where nothing takes it. '
+                    "Declare it in replies= if it answers a request, or ignore this warning if you read it yourself."
+                )
+                yield WiringIssue("unconsumed-event", message, agent.id, spec.name, route.channels)
+
+    def is_consumed(self, route: Route) -> bool:
+        proxies = (proxy for name in route.channels for proxy in self.wiring.channels[name].proxies)
+        return bool(route.listeners or route.terminals) or any(proxy.direction != "inbound" for proxy in proxies)
+
+    def schemas(self, name: str, specs: list[EventSpec]) -> Iterator[WiringIssue]:
+        forms = [(spec.transient, spec.codec.shape.outline) for spec in specs]
+        if any(form != forms[0] for form in forms):
+            classes = ", ".join(f"{spec.type.__module__}.{spec.type.__qualname__}" for spec in specs)
+            message = f'"{name}" has definitions that differ: {classes}. Define it once, and share the class.'
+            yield WiringIssue("event-schema-mismatch", message, event=name)
+        if any(spec.codec.shape.holds_secret and not spec.transient for spec in specs):
+            message = f'"{name}" holds a Secret, which history cannot keep. Make it transient, or remove the secret.'
+            yield WiringIssue("durable-event-redacted", message, event=name)
+        if opaque := sorted({cls.__name__ for spec in specs for cls in spec.codec.shape.opaque}):
+            message = (
+                f'"{name}" has a field of type {", ".join(opaque)}, which has no JSON form, so a payload with a '
+                "value there is refused. Use a type that JSON can hold."
+            )
+            yield WiringIssue("event-not-storable", message, event=name)

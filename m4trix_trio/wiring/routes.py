@@ -1,0 +1,82 @@
+"""Where each event goes, worked out once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from ..core.envelope import Envelope, StoredEvent
+from ..core.errors import ChannelError, EventValidationError
+from ..core.events import EventSpec
+from ..core.lifecycle import LIFECYCLE
+from ..core.terminal import TerminalEvent
+from .setup import MAIN, Binding, Channel, Wiring
+
+
+@attrs.frozen(eq=False)
+class Route:
+    """One event type on one set of channels."""
+
+    spec: EventSpec
+    channels: tuple[str, ...]
+    #: The agents that it triggers, each once.
+    listeners: tuple[Binding, ...]
+    #: The declarations by which it may complete the run.
+    terminals: tuple[TerminalEvent, ...]
+    durable: bool
+    #: Whether it counts toward `max_events`.
+    counted: bool
+
+
+class Routes:
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring = wiring
+        self._subscribers: dict[Channel, list[Binding]] = {channel: [] for channel in wiring.channels.values()}
+        for binding in wiring.bindings:
+            for channel in binding.subscribed_to:
+                self._subscribers[channel].append(binding)
+        #: The class that decodes each stored name.
+        self.specs = {spec.name: spec for spec in reversed([*LIFECYCLE, *wiring.specs()])}
+        self.lifecycle = {spec.type: Route(spec, tuple(wiring.channels), (), (), True, False) for spec in LIFECYCLE}
+        self.emitted = {
+            binding: {spec: self._route(spec, binding.lands_on(spec.name)) for spec in binding.agent.emits.values()}
+            for binding in wiring.bindings
+        }
+        self._outside: dict[tuple[EventSpec, str | tuple[str, ...]], Route] = {}
+
+    def outside(self, spec: EventSpec, channel: Channel | str | Sequence[Channel | str]) -> Route:
+        """The route of an event that is published from outside. Every one of the channels must accept it."""
+        if type(channel) is str and (route := self._outside.get((spec, channel))):
+            return route
+        given: Sequence[Any] = channel if isinstance(channel, list | tuple) else [channel]
+        channels = tuple(dict.fromkeys(map(self._wiring.channel, given)))
+        if not channels:
+            raise ChannelError("An event needs at least one channel.")
+        key = spec, channels[0].name if len(channels) == 1 else tuple(each.name for each in channels)
+        if key not in self._outside:
+            for each in channels:
+                if not each.accepts(spec.name):
+                    remedy = f"Add {spec.type.__name__} to its .events(), or publish on another channel."
+                    message = f'Channel "{each.name}" does not accept "{spec.name}". {remedy}'
+                    raise EventValidationError(message, event_name=spec.name, reason="channel")
+            self._outside[key] = self._route(spec, channels)
+            self.specs.setdefault(spec.name, spec)
+        return self._outside[key]
+
+    def channel_name(self, channel: Channel | str | None) -> str | None:
+        return None if channel is None else self._wiring.channel(channel).name
+
+    def first_accepting(self, name: str) -> str:
+        return next((channel.name for channel in self._wiring.channels.values() if channel.accepts(name)), MAIN)
+
+    def decode(self, event: StoredEvent) -> Envelope[Any]:
+        """An event from history or from another plane. If no class has its name, the payload stays plain JSON."""
+        return event.to_envelope(self.specs.get(event.name))
+
+    def _route(self, spec: EventSpec, channels: Sequence[Channel]) -> Route:
+        terminals = tuple(terminal for terminal in self._wiring.terminals if terminal.spec.name == spec.name)
+        subscribers = dict.fromkeys(binding for channel in channels for binding in self._subscribers[channel])
+        always_ends = any(terminal.when is None for terminal in terminals)
+        listeners = () if always_ends else tuple(binding for binding in subscribers if binding.agent.hears(spec.name))
+        durable = not spec.transient
+        return Route(spec, tuple(channel.name for channel in channels), listeners, terminals, durable, durable)
