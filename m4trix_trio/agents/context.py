@@ -1,15 +1,15 @@
 """What an invocation has, and what it can do."""
 
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
-from typing import Any, Generic, Never
+from typing import Any, Generic, Never, NoReturn
 
 import msgspec
 import trio
 from typing_extensions import TypeForm, TypeVar
 
 from ..core import checks
-from ..core.codec import Draft
 from ..core.envelope import Envelope
 from ..core.errors import (
     AgentFailedError,
@@ -18,7 +18,7 @@ from ..core.errors import (
     InvocationError,
     RunEndedError,
 )
-from ..core.events import EventSpec, find_spec
+from ..core.events import find_spec
 from ..core.principal import Principal
 from ..stores import History
 from .host import REPLY_TIMEOUT, Expectation, Host
@@ -67,8 +67,17 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         An undeclared or invalid payload raises `EmitValidationError`, and an event past a limit raises
         `RunLimitExceededError`. Catching either does not undo its effect on the run.
         """
-        if draft := self._draft(payload):
-            self._host.publish(self._host.agent.emits[type(payload)], draft)
+        host = self._host
+        if host.active is not self or host.thread != get_ident():
+            raise self._misuse("emit")
+        if host.closed:
+            return
+        try:
+            outlet = host.outlets.get(type(payload)) or self._undeclared(type(payload))
+            draft = outlet.codec.encode(payload, host.max_event_bytes)
+        except EventValidationError as error:
+            raise self._refusal(error) from error.__cause__
+        host.publish(outlet, draft)
 
     def emit_raw(self, event_type: type[Emits_contra], data: object) -> None:
         """Emit an event made from JSON text, JSON bytes or plain values, such as a model's output."""
@@ -96,10 +105,11 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         """
         expectation = Expectation(reply_type, where, timeout)
         await trio.lowlevel.checkpoint_if_cancelled()
-        if (draft := self._draft(payload)) is None:
+        host = self._live_host("emit_and_await")
+        if host.closed:
             await trio.lowlevel.checkpoint()
             raise RunEndedError("The run has ended, so the request was not published. Ask before you complete it.")
-        return await self._host.request(self._host.agent.emits[type(payload)], draft, expectation)
+        return await host.request(partial(self.emit, payload), host.outlets.get(type(payload)), expectation)
 
     async def flush(self) -> None:
         """Wait until what was emitted is stored and, under `plane.stream`, until the reader has caught up."""
@@ -138,30 +148,18 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         self._live_host("report_usage").report_usage(figures, model)
 
     def _live_host(self, method: str) -> Host:
-        host = self._host
-        if host.thread != get_ident():
-            raise InvocationError(
-                f'Agent "{host.agent.id}" called ctx.{method} from a worker thread. Return the value from the '
-                f"thread, or use trio.from_thread.run_sync(ctx.{method}, ...)."
-            )
-        if host.active is not self:
-            raise InvocationError(
-                f'Agent "{host.agent.id}" called ctx.{method} after its invocation had returned. '
-                "Await that work inside the agent."
-            )
-        return host
+        if self._host.active is not self or self._host.thread != get_ident():
+            raise self._misuse(method)
+        return self._host
 
-    def _draft(self, payload: object) -> Draft | None:
-        host = self._live_host("emit")
-        if host.closed:
-            return None
-        try:
-            spec = host.agent.emits.get(type(payload)) or self._undeclared(type(payload))
-            return spec.codec.encode(payload, host.max_event_bytes)
-        except EventValidationError as error:
-            raise self._refusal(error) from error.__cause__
+    def _misuse(self, method: str) -> InvocationError:
+        if self._host.thread != get_ident():
+            problem = f"from a worker thread. Return the value to the agent, or use trio.from_thread to call {method}"
+        else:
+            problem = "after its invocation had returned. Await that work inside the agent"
+        return InvocationError(f'Agent "{self._host.agent.id}" called ctx.{method} {problem}.')
 
-    def _undeclared(self, cls: object) -> EventSpec:
+    def _undeclared(self, cls: object) -> NoReturn:
         spec, class_name = find_spec(cls), getattr(cls, "__name__", type(cls).__name__)
         if spec is None:
             problem = f'A {class_name} is not an event. Emit an instance of a class that has @event("some-name") on it.'

@@ -9,7 +9,7 @@ from ..core import checks
 from ..core.codec import Draft
 from ..core.envelope import Envelope
 from ..core.errors import EmitValidationError
-from ..core.events import EventSpec, specs_by_name
+from ..core.events import specs_by_name
 from ..core.principal import Principal
 from ..stores import History
 from .resources import Resources
@@ -44,6 +44,8 @@ class Host(Protocol):
     """One agent in one run. `Context` has checked the arguments, the thread and the invocation."""
 
     agent: Agent
+    #: For each class that the agent may emit, something with a `codec` that `publish` takes.
+    outlets: Mapping[type, Any]
     thread: int
     max_event_bytes: float
     #: The run has ended, so emits are ignored.
@@ -62,9 +64,10 @@ class Host(Protocol):
     @property
     def history(self) -> History: ...
 
-    def publish(self, spec: EventSpec, draft: Draft) -> None: ...
+    def publish(self, outlet: Any, draft: Draft) -> None: ...
 
-    async def request(self, spec: EventSpec, draft: Draft, expectation: Expectation) -> Envelope[Any]: ...
+    async def request(self, emit: Callable[[], None], outlet: Any, expectation: Expectation) -> Envelope[Any]:
+        """Call `emit`, whose one event is the request, and wait for the reply."""
 
     def refuse(self, error: EmitValidationError) -> None: ...
 

@@ -11,7 +11,7 @@ import trio
 
 from ..core import checks
 from ..core.codec import MAX_EVENT_BYTES, Draft
-from ..core.envelope import Envelope, Meta, StoredEvent, new_id, now_ms
+from ..core.envelope import Envelope, Meta, new_id, now_ms
 from ..core.errors import EmitValidationError, EventValidationError, ReplyTimeoutError
 from ..core.events import EventSpec, listed, outside_spec
 from ..core.principal import Principal
@@ -33,6 +33,7 @@ class SoloRun:
         reply: Callable[[Any], object] | None,
     ) -> None:
         self.agent = agent
+        self.outlets: Mapping[type, Any] = agent.emits
         self.principal = principal
         self.resources = Resources(resources)
         self.active: object = None
@@ -58,7 +59,7 @@ class SoloRun:
         past = [self._envelope(item) for item in history if not outside_spec(item).transient]
         await trio.lowlevel.checkpoint()
         if past:
-            await self._store.append(self._key, [StoredEvent(e.name, e.meta, (), e.data) for e in past])
+            await self._store.append(self._key, [envelope.to_stored(()) for envelope in past])
         self.active = context = Context(trigger, trigger.payload, self)
         try:
             await self.agent.logic(context)
@@ -75,13 +76,14 @@ class SoloRun:
     def publish(self, spec: EventSpec, draft: Draft) -> None:
         self._emitted.append(draft[0])
 
-    async def request(self, spec: EventSpec, draft: Draft, expectation: Expectation) -> Envelope[Any]:
-        self.publish(spec, draft)
+    async def request(self, emit: Callable[[], None], spec: EventSpec, expectation: Expectation) -> Envelope[Any]:
+        emit()
+        asked = self._envelope(self._emitted[-1])
         await trio.lowlevel.checkpoint()
         answer = None
         if self._reply is not None:
             with trio.move_on_after(expectation.timeout):
-                given = self._reply(Envelope(spec.name, self._meta(), *draft).copy().payload)
+                given = self._reply(asked.payload)
                 answer = await given if inspect.isawaitable(given) else given
         if answer is not None and (reply := expectation.accept(self._envelope(answer))):
             return reply
@@ -108,7 +110,7 @@ class SoloRun:
 
     def _envelope(self, payload: object) -> Envelope[Any]:
         spec = outside_spec(payload)
-        return Envelope(spec.name, self._meta(), *spec.codec.encode(payload, self.max_event_bytes))
+        return Envelope(spec.name, *spec.codec.encode(payload, self.max_event_bytes), self._meta())
 
     def _meta(self) -> Meta:
         principal_id = self.principal.id if self.principal else None

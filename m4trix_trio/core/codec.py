@@ -14,7 +14,7 @@ import msgspec
 from .errors import EventValidationError, Issue
 from .fidelity import TOO_DEEP, Comparison, Unfaithful, find_unencodable, nests_too_deep
 from .secret import REDACTED, Secret
-from .shape import MAX_NESTING, shape_of
+from .shape import shape_of
 
 MAX_EVENT_BYTES = 16 * 1024 * 1024
 
@@ -65,17 +65,17 @@ def public_path(issue: Issue) -> str:
 class Codec:
     """The codec of one type. Every refusal is an `EventValidationError` with the offending path."""
 
-    __slots__ = ("_comparable", "_copier", "_deep_from", "_keeps_secrets", "_loads", "name", "shape", "type")
+    __slots__ = ("_comparable", "_copier", "_decoder", "_keeps_secrets", "_may_nest", "name", "shape", "type")
 
     def __init__(self, declared: Any, name: str, *, keeps_secrets: bool = False) -> None:
         self.type = declared
         self.name = name
         self.shape = shape_of(declared)
-        self._loads = msgspec.json.Decoder(declared, dec_hook=_decode_custom).decode
+        self._decoder = msgspec.json.Decoder(declared, dec_hook=_decode_custom)
         self._keeps_secrets = keeps_secrets
         self._comparable = self.shape.comparable and not self.shape.holds_secret
-        self._deep_from = float("inf") if self.shape.shallow else 2 * MAX_NESTING
-        self._copier = None if self.shape.immutable else self.redecode
+        self._may_nest = not self.shape.shallow
+        self._copier = None if self.shape.immutable else self._redecode
 
     def encode(self, value: object, max_bytes: float) -> Draft:
         """Validate and copy a value."""
@@ -83,10 +83,10 @@ class Codec:
             data = to_json(value)
         except Exception as error:
             raise self._refusal(find_unencodable(value, error, to_json)) from None
-        if (size := len(data)) > max_bytes or size > self._deep_from:
+        if len(data) > max_bytes or self._may_nest:
             self._check_extent(data, max_bytes)
         try:
-            snapshot = self._loads(data)
+            snapshot = self._decoder.decode(data)
             if self._comparable and snapshot == value:
                 return snapshot, data, self._copier
             comparison = Comparison(trust_equality=self._comparable)
@@ -107,7 +107,7 @@ class Codec:
             if not isinstance(data, bytes | bytearray | memoryview):
                 return msgspec.convert(data, self.type, str_keys=True, dec_hook=_decode_custom)
             self._check_extent(bytes(data), max_bytes)
-            return self._loads(data)
+            return self._decoder.decode(data)
         except EventValidationError:
             raise
         except Exception as error:
@@ -116,13 +116,12 @@ class Codec:
     def decode(self, data: bytes) -> Any:
         """Make a value from JSON that was checked when it was published."""
         try:
-            return self._loads(data)
+            return self._decoder.decode(data)
         except Exception as error:
             raise self._refusal(issue_from(error)) from error
 
-    def redecode(self, snapshot: object, data: bytes) -> Any:
-        """`decode`, as a `Copier`."""
-        return self.decode(data)
+    def _redecode(self, snapshot: object, data: bytes) -> Any:
+        return self._decoder.decode(data)
 
     def _check_extent(self, data: bytes, max_bytes: float) -> None:
         if len(data) > max_bytes:
@@ -130,7 +129,7 @@ class Codec:
             raise self._refusal(
                 Issue("$", f"it takes {len(data):,} bytes, over max_event_bytes={max_bytes:,}. {remedy}")
             )
-        if len(data) > self._deep_from and nests_too_deep(data):
+        if self._may_nest and nests_too_deep(data):
             raise self._refusal(Issue("$", TOO_DEEP))
 
     def _refusal(self, issue: Issue) -> EventValidationError:

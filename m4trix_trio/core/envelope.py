@@ -48,33 +48,68 @@ class _Wire(msgspec.Struct, gc=False, omit_defaults=True):
 _decode_wire = msgspec.json.Decoder(_Wire).decode
 
 
-class Envelope(msgspec.Struct, Generic[T_co], frozen=True, eq=False):
+def _meta(event: "Envelope[Any] | StoredEvent") -> Meta:
+    """Few events are ever asked for their meta, so the emits of one invocation share a `stamp`.
+
+    That is a meta whose event id is the run's token. An event adds its place `seq` and its `time`, in
+    seconds. With no `seq`, the stamp is the whole meta.
+    """
+    stamp = event.stamp
+    if not event.seq:
+        return stamp
+    return Meta(
+        stamp.run_id,
+        stamp.context_id,
+        f"{stamp.event_id}-{event.seq}",
+        int(event.time * 1000),
+        stamp.depth,
+        stamp.causation_id,
+        stamp.correlation_id,
+        stamp.principal_id,
+        stamp.agent_id,
+    )
+
+
+class Envelope(msgspec.Struct, Generic[T_co], frozen=True, eq=False, gc=False):
     """An event as agents and readers get it: `name`, `meta` and the typed `payload`.
 
-    `data` is the payload's JSON. `copier` and `seq`, the place in the run's order, are the runtime's.
+    `data` is the payload's JSON. The other fields are the runtime's.
     """
 
     name: str
-    meta: Meta
     payload: T_co
     data: bytes
-    copier: Copier | None = None
+    copier: Copier | None
+    stamp: Meta
     seq: int = 0
+    time: float = 0.0
+
+    @property
+    def meta(self) -> Meta:
+        """Where the event stands."""
+        return _meta(self)
 
     def to_json(self) -> bytes:
         """Return `{"name", "meta", "payload"}` as one line of UTF-8."""
-        return to_json(_Wire(self.name, self.meta, msgspec.Raw(self.data)))
+        return to_json(_Wire(self.name, _meta(self), msgspec.Raw(self.data)))
+
+    def to_stored(self, channels: tuple[str, ...]) -> "StoredEvent":
+        """The form for a store or a transport."""
+        return StoredEvent(self.name, self.data, channels, self.stamp, self.seq, self.time)
 
     def copy(self, spec: EventSpec | None = None) -> "Envelope[Any]":
         """An envelope that one receiver may keep, with the payload as `spec`'s class if that differs."""
+        copier: Copier | None
         if spec is not None and spec.type is not type(self.payload):
-            return Envelope(self.name, self.meta, spec.decode(self.data), self.data, spec.codec.redecode, self.seq)
-        if self.copier is None:
+            payload, copier = spec.decode(self.data), spec.redecode
+        elif (copier := self.copier) is not None:
+            payload = copier(self.payload, self.data)
+        else:
             return self
-        return Envelope(self.name, self.meta, self.copier(self.payload, self.data), self.data, self.copier, self.seq)
+        return Envelope(self.name, payload, self.data, copier, self.stamp, self.seq, self.time)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Envelope) and (self.name, self.meta, self.data) == (other.name, other.meta, other.data)
+        return isinstance(other, Envelope) and self.to_json() == other.to_json()
 
     def __hash__(self) -> int:
         return hash(self.meta)
@@ -83,18 +118,28 @@ class Envelope(msgspec.Struct, Generic[T_co], frozen=True, eq=False):
         return f"Envelope(name={self.name!r}, meta={self.meta!r}, payload={self.payload!r})"
 
 
-class StoredEvent(msgspec.Struct, frozen=True, gc=False):
-    """An event as history keeps it, with the `channels` that it went to. `data` is the payload's JSON."""
+class StoredEvent(msgspec.Struct, frozen=True, gc=False, eq=False):
+    """An event as history keeps it: `name`, `meta`, `payload`, and the `channels` that it went to.
+
+    `data` is the payload's JSON. The other fields are the runtime's.
+    """
 
     name: str
-    meta: Meta
-    channels: tuple[str, ...]
     data: bytes
+    channels: tuple[str, ...]
+    stamp: Meta
+    seq: int = 0
+    time: float = 0.0
 
     @classmethod
     def of(cls, name: str, meta: Meta, payload: object, channels: Iterable[str] = ()) -> Self:
         """Make one from plain JSON values."""
-        return cls(name, meta, tuple(channels), to_json(payload))
+        return cls(name, to_json(payload), tuple(channels), meta)
+
+    @property
+    def meta(self) -> Meta:
+        """Where the event stands."""
+        return _meta(self)
 
     @property
     def payload(self) -> Any:
@@ -121,14 +166,23 @@ class StoredEvent(msgspec.Struct, frozen=True, gc=False):
             wire = _decode_wire(data)
         except (ValueError, RecursionError) as error:
             raise ArgumentError(f"This is not a stored event's JSON, at {issue_from(error)}.") from error
-        return cls(wire.name, wire.meta, wire.channels or (), msgspec.json.format(bytes(wire.payload), indent=-1))
+        return cls(wire.name, msgspec.json.format(bytes(wire.payload), indent=-1), wire.channels or (), wire.meta)
 
     def to_envelope(self, spec: EventSpec | None) -> Envelope[Any]:
         """With no spec, the payload is plain JSON values."""
         if spec is None:
-            return Envelope(self.name, self.meta, self.payload, self.data, _plain_copy)
-        copier = None if spec.codec.shape.immutable else lambda _, data: spec.decode(data)
-        return Envelope(self.name, self.meta, spec.decode(self.data), self.data, copier)
+            return Envelope(self.name, self.payload, self.data, _plain_copy, self.stamp, self.seq, self.time)
+        copier = None if spec.codec.shape.immutable else spec.redecode
+        return Envelope(self.name, spec.decode(self.data), self.data, copier, self.stamp, self.seq, self.time)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StoredEvent) and self.to_json() == other.to_json()
+
+    def __hash__(self) -> int:
+        return hash(self.meta)
+
+    def __repr__(self) -> str:
+        return f"StoredEvent(name={self.name!r}, meta={self.meta!r}, channels={self.channels}, data={self.data!r})"
 
 
 def _plain_copy(snapshot: object, data: bytes) -> Any:

@@ -191,6 +191,10 @@ class SubscriberOverflowError(M4trixError):
     """A reader fell too far behind to be given every event."""
 
 
+class ReaderBusyError(M4trixError, RuntimeError):
+    """Two tasks waited on one stream or subscription at once."""
+
+
 class FencedError(M4trixError):
     """The context does not end where the writer expected: someone else has appended."""
 

@@ -54,6 +54,10 @@ class EventSpec:
             raise EventValidationError(message, event_name=self.name) from error
         return self.codec.decode(upgraded)
 
+    def redecode(self, snapshot: object, data: bytes) -> Any:
+        """`decode`, as a `Copier`."""
+        return self.decode(data)
+
 
 def event(name: str, *, transient: bool = False, upgrade: Upgrade | None = None) -> Callable[[type[T]], type[T]]:
     """Declare a msgspec Struct, an attrs class or a dataclass as the payload of the event `name`.

@@ -47,7 +47,7 @@ class Unfaithful(Exception):
 
 def nests_too_deep(data: bytes) -> bool:
     """Whether JSON text passes the nesting limit, without parsing it."""
-    if data.count(b"[") + data.count(b"{") <= MAX_NESTING:
+    if len(data) <= MAX_NESTING or data.count(b"[") + data.count(b"{") <= MAX_NESTING:
         return False
     structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE)
     outside_strings = b"".join(structure.split(b'"')[::2])

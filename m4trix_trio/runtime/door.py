@@ -44,7 +44,7 @@ def _has_room(run: LiveRun, route: Route, ticket: _Ticket | None) -> bool:
 
 def _is_awaited(run: LiveRun, route: Route, draft: Draft, correlation_id: str | None) -> bool:
     request = run.requests.get(correlation_id)
-    return request is not None and request.awaits(run.stamp(route, draft, 0, None, correlation_id, None))
+    return request is not None and request.awaits(run.preview(route, draft, correlation_id))
 
 
 class _Ticket:

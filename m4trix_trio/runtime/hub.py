@@ -11,12 +11,12 @@ from typing import Any
 import trio
 
 from ..agents.host import Predicate
-from ..core.envelope import Envelope, StoredEvent, new_id
+from ..core.envelope import Envelope, new_id
 from ..core.errors import PlaneClosedError
 from ..transports import Message, Transport
 from ..wiring.routes import Route, Routes
 from .options import NetworkOptions
-from .readers import Audience, Reader
+from .readers import Audience, FilteredReader, Reader
 
 
 class Hub:
@@ -36,10 +36,9 @@ class Hub:
         self._closed = False
 
     def broadcast(self, route: Route, envelope: Envelope[Any]) -> None:
-        for reader in self._audience[route.channels]:
-            reader.push(envelope)
+        self._audience.deliver(route, envelope)
         if self._transport is not None and route.channels:
-            event = StoredEvent(envelope.name, envelope.meta, route.channels, envelope.data)
+            event = envelope.to_stored(route.channels)
             try:
                 self._transport.publish(Message(self._network, self.id, event))
             except Exception as error:
@@ -50,7 +49,7 @@ class Hub:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._closed:
             raise PlaneClosedError("The plane is closed. Subscribe inside the `async with network.run()` block.")
-        reader = Reader(self._clock, channel, where)
+        reader = Reader(self._clock, channel) if where is None else FilteredReader(self._clock, channel, where)
         self._audience.add(reader)
         self._count(+1)
         try:

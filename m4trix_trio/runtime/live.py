@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextvars
 import math
 from collections.abc import Awaitable, Callable
-from time import time_ns
+from time import time
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -22,7 +22,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..core.codec import Draft
-from ..core.envelope import Envelope, Meta, StoredEvent
+from ..core.envelope import Envelope, Meta
 from ..core.errors import ContextExpiredError, DuplicateRunError, RunEndedError
 from ..core.limits import Limits
 from ..core.outcome import Outcome
@@ -47,6 +47,40 @@ if TYPE_CHECKING:
 
 
 class LiveRun:
+    __slots__ = (
+        "_append",
+        "_context",
+        "_context_id",
+        "_deadline",
+        "_expires",
+        "_finished",
+        "_hold",
+        "_hub",
+        "_last_name",
+        "_principal_id",
+        "_requests_made",
+        "_spared",
+        "_start",
+        "_token",
+        "alarm",
+        "audience",
+        "busy",
+        "door",
+        "id",
+        "key",
+        "nursery",
+        "outcome",
+        "principal",
+        "refusal",
+        "requests",
+        "rules",
+        "seq",
+        "services",
+        "stream",
+        "workers",
+        "writer",
+    )
+
     nursery: trio.Nursery
 
     def __init__(
@@ -81,6 +115,7 @@ class LiveRun:
         self.refusal: Exception | None = None
         self.writer = None if hold is not None and services.store_never_waits else Writer(self)
         self._append = hold.append_nowait if hold is not None and self.writer is None else None
+        self._hub = services.hub
         self._hold = hold
         self._start: tuple[Route, Draft] | None = start
         self._token = token
@@ -96,41 +131,34 @@ class LiveRun:
     # Events
 
     def stamp(
-        self, route: Route, draft: Draft, depth: int, cause: str | None, correlation: str | None, by: Worker | None
-    ) -> Envelope[Any]:
-        """The envelope of the event that would be admitted next."""
-        seq = self.seq + 1
-        meta = Meta(
-            self.id,
-            self._context_id,
-            f"{self._token}-{seq}",
-            time_ns() // 1_000_000,
-            depth,
-            cause,
-            correlation,
-            self._principal_id,
-            None if by is None else by.agent.id,
+        self, correlation_id: str | None, depth: int = 0, cause: str | None = None, agent_id: str | None = None
+    ) -> Meta:
+        """What events of one origin share. By default they come from outside."""
+        return Meta(
+            self.id, self._context_id, self._token, 0, depth, cause, correlation_id, self._principal_id, agent_id
         )
-        return Envelope(route.spec.name, meta, draft[0], draft[1], draft[2], seq)
+
+    def preview(self, route: Route, draft: Draft, correlation_id: str | None) -> Envelope[Any]:
+        """The envelope that an outside event would have if it were admitted now."""
+        return Envelope(route.name, *draft, self.stamp(correlation_id), self.seq + 1, time())
 
     @enable_ki_protection
-    def admit(
-        self, route: Route, draft: Draft, depth: int, cause: str | None, correlation: str | None, by: Worker | None
-    ) -> None:
+    def admit(self, route: Route, draft: Draft, stamp: Meta, by: Worker | None) -> None:
         """Give an event its place in the run, which must be open."""
-        if breach := self.rules.admit(route.spec.name, depth, route.counted):
+        self._last_name = name = route.name
+        if breach := self.rules.admit(name, stamp.depth, route.counted):
             self.end(breach)
             raise breach.error  # type: ignore[misc]
-        envelope = self.stamp(route, draft, depth, cause, correlation, by)
-        self.seq = envelope.seq
-        self._last_name = envelope.name
+        self.seq = seq = self.seq + 1
+        payload, data, copier = draft
+        envelope = Envelope(name, payload, data, copier, stamp, seq, time())
         if self.writer is not None:
             self.writer.submit(route, envelope)
         else:
             if route.durable:
-                self._append(StoredEvent(envelope.name, envelope.meta, route.channels, envelope.data))  # type: ignore[misc]
+                self._append(envelope.to_stored(route.channels))  # type: ignore[misc]
             self.deliver(route, envelope)
-        if correlation is not None and (request := self.requests.get(correlation)):
+        if self.requests and (request := self.requests.get(stamp.correlation_id)):
             request.offer(envelope)
         if route.terminals and (ending := self.rules.judge(envelope, route.terminals)):
             self.end(ending, by)
@@ -146,16 +174,15 @@ class LiveRun:
 
     def admit_from_outside(self, route: Route, draft: Draft, correlation: str | None) -> int:
         """Only an outside event can find the run idle, so only it can restart the idle timeout."""
-        self.admit(route, draft, 0, None, correlation, None)
+        self.admit(route, draft, self.stamp(correlation), None)
         self._set_deadline()
         return self.seq
 
     def deliver(self, route: Route, envelope: Envelope[Any]) -> None:
         if self.audience is not None:
-            for reader in self.audience[route.channels]:
-                reader.push(envelope)
-        if self.services.hub.wanted:
-            self.services.hub.broadcast(route, envelope)
+            self.audience.deliver(route, envelope)
+        if self._hub.wanted:
+            self._hub.broadcast(route, envelope)
 
     def new_correlation_id(self) -> str:
         self._requests_made += 1
@@ -293,8 +320,8 @@ class LiveRun:
             self._leave(Outcome(self.id, self._context_id, payload, ending.error))
             return
         route, draft = self.services.lifecycle(payload)
-        envelope = self.stamp(route, draft, 0, None, None, None)
-        event = StoredEvent(envelope.name, envelope.meta, route.channels, envelope.data)
+        envelope = self.preview(route, draft, None)
+        event = envelope.to_stored(route.channels)
         try:
             if self._append is not None:
                 self._append(event)

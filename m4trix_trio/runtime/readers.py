@@ -11,27 +11,29 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import trio
+from trio.lowlevel import checkpoint_if_cancelled
 
 from ..agents.host import Predicate
 from ..core.envelope import Envelope
-from ..core.errors import SubscriberOverflowError
-from .scheduling import Pacer
+from ..core.errors import ReaderBusyError, SubscriberOverflowError
+from ..wiring.routes import Route
+from .scheduling import Alarm, Pacer
 
 MAX_BEHIND_EVENTS = 100_000
 MAX_BEHIND_BYTES = 128 * 1024 * 1024
 
 
 class Reader:
-    """An async iterator of envelopes. If a step is cancelled, it has taken no event."""
+    """An async iterator of envelopes, for one task at a time. If a step is cancelled, it has taken no event."""
 
-    def __init__(self, clock: Callable[[], float], channel: str | None, where: Predicate | None = None) -> None:
+    __slots__ = ("_alarm", "_buffer", "_bytes", "_error", "_open", "_pacer", "_watch", "channel")
+
+    def __init__(self, clock: Callable[[], float], channel: str | None) -> None:
         self.channel = channel
-        self._where = where
         self._buffer: deque[Envelope[Any]] = deque()
         self._bytes = 0
         self._pacer = Pacer(clock)
-        self._sleepers = trio.lowlevel.ParkingLot()
-        self._asleep = False
+        self._alarm = Alarm()
         self._open = True
         self._error: Exception | None = None
         #: Called when a step leaves no more than this many events behind.
@@ -42,60 +44,47 @@ class Reader:
 
     async def __anext__(self) -> Envelope[Any]:
         buffer = self._buffer
-        if not buffer:
-            await self._wait()
-        elif self._pacer.due():
-            await self._pacer.pause()
-            if not buffer:
-                await self._wait()
-        else:
-            await trio.lowlevel.checkpoint_if_cancelled()
+        if buffer:
+            if self._pacer.due():
+                await self._pacer.pause()
+            else:
+                await checkpoint_if_cancelled()
+        elif not self._open:
+            await trio.lowlevel.checkpoint()
+        while not buffer:
+            if not self._open:
+                self._stop()
+            if self._alarm.sleeper is not None:
+                raise ReaderBusyError("Another task is waiting on this reader. Give each task a reader of its own.")
+            await self._alarm.wait()
+            self._pacer.restart()
         envelope = buffer.popleft()
         self._bytes -= len(envelope.data)
         if self._watch is not None and len(buffer) <= self._watch[0]:
             self._watch[1]()
         return envelope if envelope.copier is None else envelope.copy()
 
-    async def _wait(self) -> None:
-        if not self._open:
-            await trio.lowlevel.checkpoint()
-        while not self._buffer:
-            if not self._open:
-                self._stop()
-            self._asleep = True
-            await self._sleepers.park()
-        self._pacer.restart()
-
-    def _stop(self) -> None:
-        raise self._error or StopAsyncIteration
-
     def push(self, envelope: Envelope[Any]) -> None:
-        if not self._open or (self._where is not None and not self._wants(envelope, self._where)):
+        buffer = self._buffer
+        if not self._open:
             return
-        if len(self._buffer) >= MAX_BEHIND_EVENTS or self._bytes >= MAX_BEHIND_BYTES:
+        if not buffer:
+            self._alarm.ring()
+        elif len(buffer) >= MAX_BEHIND_EVENTS or self._bytes >= MAX_BEHIND_BYTES:
             message = (
-                f"The reader fell {len(self._buffer):,} events and {self._bytes:,} bytes behind, and missed what came "
-                "next. Read faster, or pace the agent with await ctx.flush()."
+                f"The reader fell {len(buffer):,} events and {self._bytes:,} bytes behind, and missed what came next. "
+                "Read faster, or pace the agent with await ctx.flush()."
             )
             self.finish(SubscriberOverflowError(message))
             return
-        self._buffer.append(envelope)
+        buffer.append(envelope)
         self._bytes += len(envelope.data)
-        if self._asleep:
-            self._wake()
-
-    def _wants(self, envelope: Envelope[Any], where: Predicate) -> bool:
-        try:
-            return bool(where(envelope.copy()))
-        except Exception as error:
-            self.finish(error)
-            return False
 
     def finish(self, error: Exception | None = None) -> None:
         """Nothing follows what is buffered, but this error."""
         if self._open:
             self._open, self._error = False, error
-            self._wake()
+            self._alarm.ring()
             if self._watch is not None:
                 self._watch[1]()
 
@@ -104,29 +93,50 @@ class Reader:
         self._buffer.clear()
         self.finish()
 
-    def _wake(self) -> None:
-        self._asleep = False
-        self._sleepers.unpark_all()
+    def _stop(self) -> None:
+        raise self._error or StopAsyncIteration
 
 
-class Audience(dict[tuple[str, ...], tuple[Reader, ...]]):
-    """The readers of each set of channels, so that an event costs nothing for those who will not get it."""
+class FilteredReader(Reader):
+    """What `where` rejects is never buffered. If `where` raises, the reader gets that error."""
+
+    def __init__(self, clock: Callable[[], float], channel: str, where: Predicate) -> None:
+        super().__init__(clock, channel)
+        self._where = where
+
+    def push(self, envelope: Envelope[Any]) -> None:
+        try:
+            if self._open and self._where(envelope.copy()):
+                super().push(envelope)
+        except Exception as error:
+            self.finish(error)
+
+
+class Audience:
+    """The readers of a run or a plane, by route, so that an event costs nothing for those who will not get it."""
+
+    __slots__ = ("_by_channel", "_by_route")
 
     def __init__(self) -> None:
         self._by_channel: dict[str | None, dict[Reader, None]] = {}
+        self._by_route: dict[Route, list[Reader]] = {}
 
-    def __missing__(self, channels: tuple[str, ...]) -> tuple[Reader, ...]:
-        readers = tuple(reader for channel in (*channels, None) for reader in self._by_channel.get(channel, ()))
-        self[channels] = readers
-        return readers
+    def deliver(self, route: Route, envelope: Envelope[Any]) -> None:
+        try:
+            readers = self._by_route[route]
+        except KeyError:
+            channels = (*route.channels, None)
+            readers = self._by_route[route] = [each for name in channels for each in self._by_channel.get(name, ())]
+        for reader in readers:
+            reader.push(envelope)
 
     def add(self, reader: Reader) -> None:
         self._by_channel.setdefault(reader.channel, {})[reader] = None
-        self.clear()
+        self._by_route.clear()
 
     def remove(self, reader: Reader) -> None:
         del self._by_channel[reader.channel][reader]
-        self.clear()
+        self._by_route.clear()
 
     def everyone(self) -> list[Reader]:
         return [reader for readers in self._by_channel.values() for reader in readers]

@@ -6,7 +6,7 @@ cap has a permit. The run's end closes the worker in the same call, and a closed
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -15,13 +15,13 @@ from ..agents.context import Context
 from ..agents.host import Expectation
 from ..agents.resources import Resources
 from ..core.codec import Draft
-from ..core.envelope import Envelope
+from ..core.envelope import Envelope, Meta
 from ..core.errors import EmitValidationError
-from ..core.events import EventSpec
 from ..core.lifecycle import AgentError
 from ..core.principal import Principal
 from ..core.usage import read_report
 from ..stores import History
+from ..wiring.routes import Route
 from ..wiring.setup import Binding
 from . import endings
 from .mailbox import Mailbox
@@ -36,13 +36,14 @@ class Worker(Mailbox):
     __slots__ = (
         "_alarm",
         "_invalid_emit",
-        "_routes",
+        "_stamp",
         "_trigger",
         "active",
         "agent",
         "binding",
         "closed",
         "max_event_bytes",
+        "outlets",
         "run",
         "scope",
         "thread",
@@ -61,7 +62,8 @@ class Worker(Mailbox):
         self.active: Context[Any, Any, Any] | None = None
         self.closed = False
         self.scope = trio.CancelScope()
-        self._routes = services.routes.emitted[binding]
+        self.outlets: Mapping[type, Any] = services.routes.emitted[binding]
+        self._stamp: Meta | None = None
         self._alarm = Alarm()
         self._invalid_emit: EmitValidationError | None = None
 
@@ -96,7 +98,7 @@ class Worker(Mailbox):
                 try:
                     if self.closed:
                         return
-                    self._trigger = envelope
+                    self._trigger, self._stamp = envelope, None
                     # The agent gets its own class, even if the sender used another for that name.
                     if envelope.copier is not None or (own_classes and type(envelope.payload) not in own_classes):
                         envelope = envelope.copy(listens_to.get(envelope.name))
@@ -144,7 +146,12 @@ class Worker(Mailbox):
             trigger = self._trigger
             run.log(f'agent "{agent_id}" failed on "{trigger.name}", and the run goes on', error)
             route, draft = run.services.lifecycle(AgentError(agent_id, trigger.name, endings.public_info(error)))
-            run.admit(route, draft, trigger.meta.depth, trigger.meta.event_id, trigger.meta.correlation_id, self)
+            run.admit(route, draft, self._new_stamp(trigger.stamp.correlation_id, hops=0), self)
+
+    def _new_stamp(self, correlation_id: str | None, hops: int = 1) -> Meta:
+        cause = self._trigger.stamp
+        cause_id = f"{cause.event_id}-{self._trigger.seq}"
+        return self.run.stamp(correlation_id, cause.depth + hops, cause_id, self.agent.id)
 
     # What follows is the `Host` protocol.
 
@@ -160,14 +167,18 @@ class Worker(Mailbox):
     def history(self) -> History:
         return History(self.run.services.store, self.run.key, self.run.id, self.run.settle)
 
-    def publish(self, spec: EventSpec, draft: Draft) -> None:
-        cause = self._trigger.meta
-        self.run.admit(self._routes[spec], draft, cause.depth + 1, cause.event_id, cause.correlation_id, self)
+    def publish(self, route: Route, draft: Draft) -> None:
+        if self._stamp is None:
+            self._stamp = self._new_stamp(self._trigger.stamp.correlation_id)
+        self.run.admit(route, draft, self._stamp, self)
 
-    async def request(self, spec: EventSpec, draft: Draft, expectation: Expectation) -> Envelope[Any]:
-        route, cause = self._routes[spec], self._trigger.meta
+    async def request(self, emit: Callable[[], None], route: Route, expectation: Expectation) -> Envelope[Any]:
         with Request(self.run, route, expectation, self.binding) as request:
-            self.run.admit(route, draft, cause.depth + 1, cause.event_id, request.id, self)
+            usual, self._stamp = self._stamp, self._new_stamp(request.id)
+            try:
+                emit()
+            finally:
+                self._stamp = usual
             await request.wait()
         if self.closed:  # the end came with the reply
             await trio.lowlevel.checkpoint_if_cancelled()

@@ -89,9 +89,7 @@ class Writer:
             with trio.CancelScope(shield=True):
                 while outbox:
                     batch = list(islice(outbox, MAX_BATCH_EVENTS))
-                    events = [
-                        StoredEvent(e.name, e.meta, route.channels, e.data) for route, e in batch if route.durable
-                    ]
+                    events = [envelope.to_stored(route.channels) for route, envelope in batch if route.durable]
                     if events and (error := await self._write(events)):
                         self._fail(error)
                         return

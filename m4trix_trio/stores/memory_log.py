@@ -96,6 +96,6 @@ class MemoryLog:
             event = self.events[position]
             index.by_id[event.meta.event_id] = position
             index.by_name.setdefault(event.name, []).append(position)
-            index.by_run.setdefault(event.meta.run_id, []).append(event)
+            index.by_run.setdefault(event.stamp.run_id, []).append(event)
             index.size = position + 1
         return index

@@ -53,9 +53,9 @@ class _Check:
         #: The names that agents publish on each channel.
         self.published: dict[str, set[str]] = {name: set() for name in wiring.channels}
         for emitted in routes.emitted.values():
-            for spec, route in emitted.items():
+            for route in emitted.values():
                 for channel in route.channels:
-                    self.published[channel].add(spec.name)
+                    self.published[channel].add(route.name)
 
     def run(self) -> Iterator[WiringIssue]:
         for agent_id, uses in Counter(binding.agent.id for binding in self.wiring.bindings).items():
@@ -65,7 +65,7 @@ class _Check:
         for binding in self.wiring.bindings:
             yield from self.listening(binding)
             yield from self.emitting(binding)
-        emitted = {spec.name for routes in self.routes.emitted.values() for spec in routes}
+        emitted = {route.name for routes in self.routes.emitted.values() for route in routes.values()}
         for name in dict.fromkeys(terminal.spec.name for terminal in self.wiring.terminals):
             if name not in emitted:
                 message = f'No agent emits the terminal event "{name}", so only an outside publish ends a run with it.'
@@ -122,7 +122,8 @@ class _Check:
             message = f'Agent "{agent.id}" emits {listed(agent.emits.values())} to no channel. Call .publish_to().'
             yield WiringIssue("agent-publishes-nowhere", message, agent.id)
             return
-        for spec, route in self.routes.emitted[binding].items():
+        for route in self.routes.emitted[binding].values():
+            spec = route.spec
             if not route.channels:
                 message = (
                     f'Agent "{agent.id}" emits "{spec.name}", which none of its channels ({_quoted(names)}) accepts. '

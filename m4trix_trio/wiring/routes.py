@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from ..core.codec import Codec
 from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ChannelError, EventValidationError
 from ..core.events import EventSpec
@@ -26,6 +27,8 @@ class Route:
     durable: bool
     #: Whether it counts toward `max_events`.
     counted: bool
+    name: str = attrs.field(default=attrs.Factory(lambda self: self.spec.name, takes_self=True))
+    codec: Codec = attrs.field(default=attrs.Factory(lambda self: self.spec.codec, takes_self=True))
 
 
 class Routes:
@@ -39,7 +42,7 @@ class Routes:
         self.specs = {spec.name: spec for spec in reversed([*LIFECYCLE, *wiring.specs()])}
         self.lifecycle = {spec.type: Route(spec, tuple(wiring.channels), (), (), True, False) for spec in LIFECYCLE}
         self.emitted = {
-            binding: {spec: self._route(spec, binding.lands_on(spec.name)) for spec in binding.agent.emits.values()}
+            binding: {cls: self._route(spec, binding.lands_on(spec.name)) for cls, spec in binding.agent.emits.items()}
             for binding in wiring.bindings
         }
         self._outside: dict[tuple[EventSpec, str | tuple[str, ...]], Route] = {}
