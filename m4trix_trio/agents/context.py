@@ -73,7 +73,8 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         if host.closed:
             return
         try:
-            outlet = host.outlets.get(type(payload)) or self._undeclared(type(payload))
+            if (outlet := host.outlets.get(type(payload))) is None:
+                self._undeclared(type(payload))
             draft = outlet.codec.encode(payload, host.max_event_bytes)
         except EventValidationError as error:
             raise self._refusal(error) from error.__cause__

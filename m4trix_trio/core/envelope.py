@@ -106,7 +106,7 @@ class Envelope(msgspec.Struct, Generic[T_co], frozen=True, eq=False, gc=False):
             payload = copier(self.payload, self.data)
         else:
             return self
-        return Envelope(self.name, payload, self.data, copier, self.stamp, self.seq, self.time)
+        return _Copy(self.name, payload, self.data, copier, self.stamp, self.seq, self.time)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Envelope) and self.to_json() == other.to_json()
@@ -116,6 +116,10 @@ class Envelope(msgspec.Struct, Generic[T_co], frozen=True, eq=False, gc=False):
 
     def __repr__(self) -> str:
         return f"Envelope(name={self.name!r}, meta={self.meta!r}, payload={self.payload!r})"
+
+
+class _Copy(Envelope[Any], frozen=True, gc=True):
+    """A receiver can make its own mutable payload refer to the envelope, so the garbage collector must see it."""
 
 
 class StoredEvent(msgspec.Struct, frozen=True, gc=False, eq=False):

@@ -135,7 +135,7 @@ class Run:
         after = after.meta.event_id if isinstance(after, Envelope | StoredEvent) else after
         if after is not None:
             checks.identifier("after", after)
-        reader = Replay(self._services.clock, self._services.routes.channel_name(channel))
+        reader = Replay(self._services.pacing_clock, self._services.routes.channel_name(channel))
         live = self._live if self.outcome is None else None
         if live is not None:
             live.audience = audience = Audience() if live.audience is None else live.audience

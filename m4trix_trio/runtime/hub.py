@@ -36,7 +36,8 @@ class Hub:
         self._closed = False
 
     def broadcast(self, route: Route, envelope: Envelope[Any]) -> None:
-        self._audience.deliver(route, envelope)
+        for reader in self._audience.of[route]:
+            reader.push(envelope)
         if self._transport is not None and route.channels:
             event = envelope.to_stored(route.channels)
             try:

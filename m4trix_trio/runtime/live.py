@@ -146,7 +146,7 @@ class LiveRun:
     def admit(self, route: Route, draft: Draft, stamp: Meta, by: Worker | None) -> None:
         """Give an event its place in the run, which must be open."""
         self._last_name = name = route.name
-        if breach := self.rules.admit(name, stamp.depth, route.counted):
+        if (breach := self.rules.admit(name, stamp.depth, route.counted)) is not None:
             self.end(breach)
             raise breach.error  # type: ignore[misc]
         self.seq = seq = self.seq + 1
@@ -158,7 +158,7 @@ class LiveRun:
             if route.durable:
                 self._append(envelope.to_stored(route.channels))  # type: ignore[misc]
             self.deliver(route, envelope)
-        if self.requests and (request := self.requests.get(stamp.correlation_id)):
+        if stamp.correlation_id is not None and (request := self.requests.get(stamp.correlation_id)):
             request.offer(envelope)
         if route.terminals and (ending := self.rules.judge(envelope, route.terminals)):
             self.end(ending, by)
@@ -180,7 +180,8 @@ class LiveRun:
 
     def deliver(self, route: Route, envelope: Envelope[Any]) -> None:
         if self.audience is not None:
-            self.audience.deliver(route, envelope)
+            for reader in self.audience.of[route]:
+                reader.push(envelope)
         if self._hub.wanted:
             self._hub.broadcast(route, envelope)
 

@@ -44,19 +44,17 @@ class Reader:
 
     async def __anext__(self) -> Envelope[Any]:
         buffer = self._buffer
-        if buffer:
-            if self._pacer.due():
-                await self._pacer.pause()
-            else:
-                await checkpoint_if_cancelled()
-        elif not self._open:
-            await trio.lowlevel.checkpoint()
-        while not buffer:
-            if not self._open:
-                self._stop()
-            if self._alarm.sleeper is not None:
-                raise ReaderBusyError("Another task is waiting on this reader. Give each task a reader of its own.")
-            await self._alarm.wait()
+        if buffer and not self._pacer.due():
+            await checkpoint_if_cancelled()
+        else:
+            if buffer or not self._open:
+                await trio.lowlevel.checkpoint()
+            while not buffer:
+                if not self._open:
+                    self._stop()
+                if self._alarm.sleeper is not None:
+                    raise ReaderBusyError("Another task is waiting on this reader. Give each task its own.")
+                await self._alarm.wait()
             self._pacer.restart()
         envelope = buffer.popleft()
         self._bytes -= len(envelope.data)
@@ -65,14 +63,14 @@ class Reader:
         return envelope if envelope.copier is None else envelope.copy()
 
     def push(self, envelope: Envelope[Any]) -> None:
-        buffer = self._buffer
         if not self._open:
             return
-        if not buffer:
+        buffer = self._buffer
+        if (behind := len(buffer)) == 0:
             self._alarm.ring()
-        elif len(buffer) >= MAX_BEHIND_EVENTS or self._bytes >= MAX_BEHIND_BYTES:
+        elif behind >= MAX_BEHIND_EVENTS or self._bytes >= MAX_BEHIND_BYTES:
             message = (
-                f"The reader fell {len(buffer):,} events and {self._bytes:,} bytes behind, and missed what came next. "
+                f"The reader fell {behind:,} events and {self._bytes:,} bytes behind, and missed what came next. "
                 "Read faster, or pace the agent with await ctx.flush()."
             )
             self.finish(SubscriberOverflowError(message))
@@ -112,31 +110,31 @@ class FilteredReader(Reader):
             self.finish(error)
 
 
-class Audience:
-    """The readers of a run or a plane, by route, so that an event costs nothing for those who will not get it."""
+class _ByRoute(dict[Route, list[Reader]]):
+    def __init__(self, by_channel: dict[str | None, dict[Reader, None]]) -> None:
+        self._by_channel = by_channel
 
-    __slots__ = ("_by_channel", "_by_route")
+    def __missing__(self, route: Route) -> list[Reader]:
+        self[route] = [reader for name in (*route.channels, None) for reader in self._by_channel.get(name, ())]
+        return self[route]
+
+
+class Audience:
+    """The readers of a run or a plane. `of[route]` is those who get an event, so the others cost it nothing."""
+
+    __slots__ = ("_by_channel", "of")
 
     def __init__(self) -> None:
         self._by_channel: dict[str | None, dict[Reader, None]] = {}
-        self._by_route: dict[Route, list[Reader]] = {}
-
-    def deliver(self, route: Route, envelope: Envelope[Any]) -> None:
-        try:
-            readers = self._by_route[route]
-        except KeyError:
-            channels = (*route.channels, None)
-            readers = self._by_route[route] = [each for name in channels for each in self._by_channel.get(name, ())]
-        for reader in readers:
-            reader.push(envelope)
+        self.of = _ByRoute(self._by_channel)
 
     def add(self, reader: Reader) -> None:
         self._by_channel.setdefault(reader.channel, {})[reader] = None
-        self._by_route.clear()
+        self.of.clear()
 
     def remove(self, reader: Reader) -> None:
         del self._by_channel[reader.channel][reader]
-        self._by_route.clear()
+        self.of.clear()
 
     def everyone(self) -> list[Reader]:
         return [reader for readers in self._by_channel.values() for reader in readers]

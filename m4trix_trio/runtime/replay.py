@@ -46,7 +46,7 @@ class Replay(Reader):
             return await super().__anext__()
         envelope = self._routes.decode(self._stored[-1])
         self._stored.pop()
-        return envelope
+        return envelope.copy()
 
     def leave(self) -> None:
         self._stored = []

@@ -32,12 +32,11 @@ class Rules:
 
     def admit(self, name: str, depth: int, counted: bool) -> Ending | None:
         """Count an event, or return the ending that refuses it."""
-        limits = self.limits
-        if depth > limits.max_depth:
-            return endings.limit_exceeded("depth", limits.max_depth, name)
+        if depth > self.limits.max_depth:
+            return endings.limit_exceeded("depth", self.limits.max_depth, name)
         if counted:
-            if self.events >= limits.max_events:
-                return endings.limit_exceeded("events", limits.max_events, name)
+            if self.events >= self.limits.max_events:
+                return endings.limit_exceeded("events", self.limits.max_events, name)
             self.events += 1
         return None
 

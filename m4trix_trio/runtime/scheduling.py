@@ -1,5 +1,6 @@
 """Small tools for working with Trio's scheduler."""
 
+import time
 from collections.abc import Awaitable, Callable
 from types import TracebackType
 
@@ -40,6 +41,12 @@ class Alarm:
         return Abort.SUCCEEDED
 
 
+def pacing_clock() -> Callable[[], float]:
+    """A clock that runs as Trio's does. The default one is `perf_counter` plus a constant, at twice the cost."""
+    clock = trio.lowlevel.current_clock()
+    return time.perf_counter if type(clock).__name__ == "SystemClock" else clock.current_time
+
+
 class Pacer:
     """Says when a loop that has not had to wait must give other tasks a turn."""
 
@@ -55,8 +62,11 @@ class Pacer:
 
     def due(self) -> bool:
         """Count one event."""
-        self._left -= 1
-        return self._left <= 0 or self._clock() >= self._until
+        self._left = left = self._left - 1
+        clock = self._clock
+        if left > 0 and clock() < self._until:  # noqa: SIM103  CPython is quicker to branch than to make a bool.
+            return False
+        return True
 
     async def pause(self) -> None:
         await trio.lowlevel.checkpoint()

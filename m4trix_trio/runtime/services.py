@@ -18,6 +18,7 @@ from .cap import Cap
 from .hub import Hub
 from .options import NetworkOptions
 from .registry import Registry
+from .scheduling import pacing_clock
 
 
 class Services:
@@ -41,8 +42,9 @@ class Services:
         self.resources = resources
         self.thread = threading.get_ident()
         self.clock = trio.lowlevel.current_clock().current_time
+        self.pacing_clock = pacing_clock()
         self.registry = Registry()
-        self.hub = Hub(options, routes, transport, self.clock)
+        self.hub = Hub(options, routes, transport, self.pacing_clock)
         self.dropped_events = 0
 
     def lifecycle(self, payload: object) -> tuple[Route, Draft]:

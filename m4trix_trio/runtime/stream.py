@@ -28,7 +28,7 @@ class EventStream(Protocol):
 
 class RunStream(Reader):
     def __init__(self, live: LiveRun, run: Run, channel: str | None) -> None:
-        super().__init__(live.services.clock, channel)
+        super().__init__(live.services.pacing_clock, channel)
         self.run = run
         #: Whether the run's failure was raised to the reader.
         self.raised = False

@@ -88,7 +88,7 @@ class Worker(Mailbox):
         run, logic, listens_to = self.run, self.agent.logic, self.agent.listens_to
         cap, writer = run.services.caps.get(self.binding), run.writer
         own_classes = self.agent.trigger_types
-        pacer = Pacer(run.services.clock)
+        pacer = Pacer(run.services.pacing_clock)
         with self.scope:
             while (envelope := self.current) is not None:
                 if writer is not None and envelope.seq > writer.released:

@@ -84,7 +84,7 @@ class Writer:
 
     @trio.lowlevel.enable_ki_protection
     async def _work(self) -> None:
-        outbox, pacer = self._outbox, Pacer(self._run.services.clock)
+        outbox = self._outbox
         try:
             with trio.CancelScope(shield=True):
                 while outbox:
@@ -93,22 +93,20 @@ class Writer:
                     if events and (error := await self._write(events)):
                         self._fail(error)
                         return
-                    pacer.restart()
-                    # The transient events that follow the batch need not wait for the next write.
-                    for _ in batch:
-                        await self._release_first(pacer)
-                    while outbox and not outbox[0][0].durable:
-                        await self._release_first(pacer)
+                    await self._release_through(batch[-1][1].seq)
                     self._progress.unpark_all()
         except BaseException as error:
             self._fail(StoreTimeoutError(f"The write was interrupted by {type(error).__name__}."))
             raise
         self._run.rest()
 
-    async def _release_first(self, pacer: Pacer) -> None:
-        if pacer.due():
-            await pacer.pause()
-        self._release(*self._outbox.popleft())
+    async def _release_through(self, seq: int) -> None:
+        """Release what was written, and the transient events after it, which need not wait for the next write."""
+        outbox, pacer = self._outbox, Pacer(self._run.services.pacing_clock)
+        while outbox and (self.released < seq or not outbox[0][0].durable):
+            self._release(*outbox.popleft())
+            if outbox and pacer.due():
+                await pacer.pause()
 
     def _release(self, route: Route, envelope: Envelope[Any]) -> None:
         self.released = envelope.seq
