@@ -56,6 +56,7 @@ class LiveRun:
         "_finished",
         "_hold",
         "_hub",
+        "_if_cancelled",
         "_last_name",
         "_principal_id",
         "_requests_made",
@@ -146,9 +147,8 @@ class LiveRun:
     def admit(self, route: Route, draft: Draft, stamp: Meta, by: Worker | None) -> None:
         """Give an event its place in the run, which must be open."""
         self._last_name = name = route.name
-        if (breach := self.rules.admit(name, stamp.depth, route.counted)) is not None:
-            self.end(breach)
-            raise breach.error  # type: ignore[misc]
+        if route.counted and (breach := self.rules.count(name)) is not None:
+            raise self.breach(breach)
         self.seq = seq = self.seq + 1
         payload, data, copier = draft
         envelope = Envelope(name, payload, data, copier, stamp, seq, time())
@@ -206,7 +206,7 @@ class LiveRun:
 
     def _hire(self, binding: Binding) -> Worker:
         worker = self.workers[binding] = Worker(self, binding)
-        self.spawn(worker.serve, f'm4trix agent "{binding.agent.id}"')
+        self.spawn(worker.serve, binding.task_name)
         return worker
 
     # Time
@@ -252,6 +252,12 @@ class LiveRun:
         self.alarm.ring()
         return True
 
+    def breach(self, ending: Ending) -> Exception:
+        """End the run at a limit, and return the error for whoever passed it."""
+        self.end(ending)
+        assert ending.error is not None
+        return ending.error
+
     def store_failed(self, error: Exception) -> None:
         if isinstance(error, DuplicateRunError | ContextExpiredError) and not (self.writer and self.writer.began):
             self.refusal = error
@@ -265,11 +271,12 @@ class LiveRun:
     @enable_ki_protection
     async def hold(self, if_cancelled: str, begun: trio.Event | None = None) -> None:
         """Take the run from its start event to its end, in the calling task."""
+        self._if_cancelled = if_cancelled
         try:
             if self.rules.ending is None and self._is_new():
                 with ungrouped:
                     async with trio.open_nursery() as self.nursery:
-                        await self._live(if_cancelled, begun)
+                        await self._live(begun)
         finally:
             await self.finish()
             if begun is not None:
@@ -280,31 +287,35 @@ class LiveRun:
             self.store_failed(duplicate_run(self.key, self.id))
         return self.refusal is None
 
-    async def _live(self, if_cancelled: str, begun: trio.Event | None) -> None:
-        def on_cancel() -> None:
-            limits = self.rules.limits
-            if self.services.clock() < self._deadline:
-                self.end(endings.cancelled(if_cancelled))
-            elif self._deadline == self._expires:
-                self.end(endings.max_duration(limits.max_duration))
-            else:
-                self.end(endings.idle_timeout(limits.idle_timeout, self._last_name))
+    def _cancelled(self) -> None:
+        """The holder's nursery was cancelled, from outside or by its own deadline."""
+        limits = self.rules.limits
+        if self.services.clock() < self._deadline:
+            self.end(endings.cancelled(self._if_cancelled))
+        elif self._deadline == self._expires:
+            self.end(endings.max_duration(limits.max_duration))
+        else:
+            self.end(endings.idle_timeout(limits.idle_timeout, self._last_name))
 
+    def _begin(self) -> None:
+        assert self._start is not None
+        (route, draft), self._start = self._start, None
+        self._expires = self.services.clock() + self.rules.limits.max_duration
+        self.admit_from_outside(route, draft, None)
+
+    async def _live(self, begun: trio.Event | None) -> None:
         try:
-            assert self._start is not None
-            (route, draft), self._start = self._start, None
-            self._expires = self.services.clock() + self.rules.limits.max_duration
-            self.admit_from_outside(route, draft, None)
+            self._begin()
             if begun is not None:
                 begun.set()
             if self.rules.ending is None:
-                await self.alarm.wait(on_cancel)
+                await self.alarm.wait(self._cancelled)
             if self._spared is not None and self._spared.active is not None:
                 self._spared.scope.relative_deadline = self.services.options.end_grace
             if self.writer is not None:
                 await self.writer.wait(self.seq)
         except BaseException:
-            self.end(endings.cancelled(if_cancelled))
+            self.end(endings.cancelled(self._if_cancelled))
             if self.writer is not None:
                 self.writer.hurry()
             raise

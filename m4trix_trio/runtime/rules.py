@@ -30,14 +30,17 @@ class Rules:
         self.usage: Usage | None = None
         self.ending: Ending | None = None
 
-    def admit(self, name: str, depth: int, counted: bool) -> Ending | None:
-        """Count an event, or return the ending that refuses it."""
+    def check_depth(self, name: str, depth: int) -> Ending | None:
+        """The ending that refuses an event this far from the outside, if any."""
         if depth > self.limits.max_depth:
             return endings.limit_exceeded("depth", self.limits.max_depth, name)
-        if counted:
-            if self.events >= self.limits.max_events:
-                return endings.limit_exceeded("events", self.limits.max_events, name)
-            self.events += 1
+        return None
+
+    def count(self, name: str) -> Ending | None:
+        """Count an event toward `max_events`, or return the ending that refuses it."""
+        if self.events >= self.limits.max_events:
+            return endings.limit_exceeded("events", self.limits.max_events, name)
+        self.events += 1
         return None
 
     def judge(self, envelope: Envelope[Any], terminals: Iterable[TerminalEvent]) -> Ending | None:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 class Worker(Mailbox):
     __slots__ = (
         "_alarm",
+        "_asking",
         "_invalid_emit",
         "_stamp",
         "_trigger",
@@ -63,7 +64,10 @@ class Worker(Mailbox):
         self.closed = False
         self.scope = trio.CancelScope()
         self.outlets: Mapping[type, Any] = services.routes.emitted[binding]
+        #: What this invocation's emits share, made for the first of them.
         self._stamp: Meta | None = None
+        #: The correlation id of the request that is being emitted.
+        self._asking: str | None = None
         self._alarm = Alarm()
         self._invalid_emit: EmitValidationError | None = None
 
@@ -169,16 +173,19 @@ class Worker(Mailbox):
 
     def publish(self, route: Route, draft: Draft) -> None:
         if self._stamp is None:
-            self._stamp = self._new_stamp(self._trigger.stamp.correlation_id)
+            stamp = self._new_stamp(self._asking or self._trigger.stamp.correlation_id)
+            if breach := self.run.rules.check_depth(route.name, stamp.depth):
+                raise self.run.breach(breach)
+            self._stamp = stamp
         self.run.admit(route, draft, self._stamp, self)
 
     async def request(self, emit: Callable[[], None], route: Route, expectation: Expectation) -> Envelope[Any]:
         with Request(self.run, route, expectation, self.binding) as request:
-            usual, self._stamp = self._stamp, self._new_stamp(request.id)
+            self._asking, self._stamp = request.id, None
             try:
                 emit()
             finally:
-                self._stamp = usual
+                self._asking = self._stamp = None
             await request.wait()
         if self.closed:  # the end came with the reply
             await trio.lowlevel.checkpoint_if_cancelled()

@@ -79,6 +79,7 @@ class Binding:
     def __init__(self, wiring: Wiring, agent: Agent) -> None:
         self._wiring = wiring
         self._agent = agent
+        self.task_name = f'm4trix agent "{agent.id}"'
         self._subscribed: dict[Channel, None] = {}
         self._published: dict[Channel, None] = {}
 
