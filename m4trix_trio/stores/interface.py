@@ -1,4 +1,4 @@
-"""What a store must do. `m4trix_trio.testing.check_store` holds an implementation to it."""
+"""What a store must do. `m4trix_trio.testing.run_store_contract` holds an implementation to it."""
 
 import enum
 from abc import ABC, abstractmethod

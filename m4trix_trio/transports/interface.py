@@ -1,4 +1,4 @@
-"""What a transport must do. `m4trix_trio.testing.check_transport` holds an implementation to it."""
+"""What a transport must do. `m4trix_trio.testing.run_transport_contract` holds an implementation to it."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
