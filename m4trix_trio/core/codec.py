@@ -94,7 +94,9 @@ class Codec:
         except Unfaithful as error:
             raise self._refusal(error.issue) from None
         except Exception as error:
-            raise self._refusal(issue_from(error)) from error
+            issue = issue_from(error)
+            hint = " (which is how None, NaN and infinity are written)" * issue.message.endswith("got `null`")
+            raise self._refusal(Issue(issue.path, issue.message + hint)) from error
         if comparison.found_secret and self._keeps_secrets:
             return copy.deepcopy(value), data, _copy_with_secrets
         return snapshot, data, self._copier

@@ -160,6 +160,8 @@ class LiveRun:
             self.deliver(route, envelope)
         if stamp.correlation_id is not None and (request := self.requests.get(stamp.correlation_id)):
             request.offer(envelope)
+        if not route.acts:
+            return
         if route.terminals and (ending := self.rules.judge(envelope, route.terminals)):
             self.end(ending, by)
             return

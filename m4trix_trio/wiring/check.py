@@ -139,7 +139,7 @@ class _Check:
 
     def is_consumed(self, route: Route) -> bool:
         proxies = (proxy for name in route.channels for proxy in self.wiring.channels[name].proxies)
-        return bool(route.listeners or route.terminals) or any(proxy.direction != "inbound" for proxy in proxies)
+        return route.acts or any(proxy.direction != "inbound" for proxy in proxies)
 
     def schemas(self, name: str, specs: list[EventSpec]) -> Iterator[WiringIssue]:
         forms = [(spec.transient, spec.codec.shape.outline) for spec in specs]

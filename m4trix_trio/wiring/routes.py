@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
-
-from ..core.codec import Codec
 from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ChannelError, EventValidationError
 from ..core.events import EventSpec
@@ -14,21 +11,30 @@ from ..core.terminal import TerminalEvent
 from .setup import MAIN, Binding, Channel, Wiring
 
 
-@attrs.frozen(eq=False)
 class Route:
-    """One event type on one set of channels."""
+    """One event type on one set of channels, with all that admission asks about it at hand."""
 
-    spec: EventSpec
-    channels: tuple[str, ...]
-    #: The agents that it triggers, each once.
-    listeners: tuple[Binding, ...]
-    #: The declarations by which it may complete the run.
-    terminals: tuple[TerminalEvent, ...]
-    durable: bool
-    #: Whether it counts toward `max_events`.
-    counted: bool
-    name: str = attrs.field(default=attrs.Factory(lambda self: self.spec.name, takes_self=True))
-    codec: Codec = attrs.field(default=attrs.Factory(lambda self: self.spec.codec, takes_self=True))
+    __slots__ = ("acts", "channels", "codec", "counted", "durable", "listeners", "name", "spec", "terminals")
+
+    def __init__(
+        self,
+        spec: EventSpec,
+        channels: tuple[str, ...],
+        listeners: tuple[Binding, ...] = (),
+        terminals: tuple[TerminalEvent, ...] = (),
+    ) -> None:
+        self.spec = spec
+        self.name = spec.name
+        self.codec = spec.codec
+        self.channels = channels
+        #: The agents that it triggers, each once.
+        self.listeners = listeners
+        #: The declarations by which it may complete the run.
+        self.terminals = terminals
+        self.acts = bool(listeners or terminals)
+        self.durable = not spec.transient
+        #: Whether it counts toward `max_events`.
+        self.counted = self.durable and not spec.reserved
 
 
 class Routes:
@@ -40,7 +46,7 @@ class Routes:
                 self._subscribers[channel].append(binding)
         #: The class that decodes each stored name.
         self.specs = {spec.name: spec for spec in reversed([*LIFECYCLE, *wiring.specs()])}
-        self.lifecycle = {spec.type: Route(spec, tuple(wiring.channels), (), (), True, False) for spec in LIFECYCLE}
+        self.lifecycle = {spec.type: Route(spec, tuple(wiring.channels)) for spec in LIFECYCLE}
         self.emitted = {
             binding: {cls: self._route(spec, binding.lands_on(spec.name)) for cls, spec in binding.agent.emits.items()}
             for binding in wiring.bindings
@@ -81,5 +87,4 @@ class Routes:
         subscribers = dict.fromkeys(binding for channel in channels for binding in self._subscribers[channel])
         always_ends = any(terminal.when is None for terminal in terminals)
         listeners = () if always_ends else tuple(binding for binding in subscribers if binding.agent.hears(spec.name))
-        durable = not spec.transient
-        return Route(spec, tuple(channel.name for channel in channels), listeners, terminals, durable, durable)
+        return Route(spec, tuple(channel.name for channel in channels), listeners, terminals)

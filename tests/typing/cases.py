@@ -1,0 +1,74 @@
+"""Only the type checkers run this. Both report an ignore that is not needed, so each marked line must fail."""
+
+from typing import assert_type
+
+import msgspec
+
+from m4trix_trio import AgentFactory, Context, Envelope, NetworkSetup, Plane, agent, event
+
+
+class Base(msgspec.Struct):
+    text: str
+
+
+@event("question")
+class Question(Base): ...
+
+
+@event("yes")
+class Yes(Base): ...
+
+
+@event("no")
+class No(Base): ...
+
+
+@event("other")
+class Other(Base): ...
+
+
+class Settings(msgspec.Struct):
+    model: str
+
+
+@agent(params={"model": "m"})
+async def decider(ctx: Context[Question, Yes | No, Settings]) -> None:
+    assert_type(ctx.payload, Question)
+    assert_type(ctx.trigger, Envelope[Question])
+    assert_type(ctx.params, Settings)
+    assert_type(ctx.resource(Settings), Settings)
+    assert_type(await ctx.emit_and_await(Yes(""), Other | No), Envelope[Other | No])
+    ctx.emit(Yes(""))
+    ctx.emit_raw(No, "{}")
+    ctx.emit(Other(""))  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+    ctx.emit_raw(Other, "{}")  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+    await ctx.emit_and_await(Other(""), No)  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+
+
+@agent
+async def silent(ctx: Context[Question]) -> None:
+    ctx.emit(Yes(""))  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+
+
+async def says_yes_or_no(ctx: Context[Question, Yes | No]) -> None: ...
+
+
+async def says_other(ctx: Context[Question, Other]) -> None: ...
+
+
+factory = AgentFactory().listens_to(Question).emits(Yes, No)
+factory.logic(says_yes_or_no)
+factory.emits(Other, reply=True).logic(says_other)
+factory.logic(says_other)  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+factory.listens_to(Other).logic(says_yes_or_no)  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+
+
+def wire(net: NetworkSetup) -> None:
+    net.ends_on(Yes, when=lambda envelope: assert_type(envelope.payload, Yes))
+    net.register_agent(says_other)  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+
+
+async def call(plane: Plane) -> None:
+    outcome = await plane.execute(Question(""), context_id="c", max_depth=3)
+    assert_type(outcome.result(Yes | No), Yes | No)
+    await plane.execute(Question(""), on_busy="wait")  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
