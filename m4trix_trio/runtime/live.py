@@ -160,7 +160,7 @@ class LiveRun:
             self.deliver(route, envelope)
         if stamp.correlation_id is not None and (request := self.requests.get(stamp.correlation_id)):
             request.offer(envelope)
-        if not route.acts:
+        if not route.acts or self.rules.ending is not None:  # a reader's `where` may have cancelled the run
             return
         if route.terminals and (ending := self.rules.judge(envelope, route.terminals)):
             self.end(ending, by)
