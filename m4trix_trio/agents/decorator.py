@@ -3,7 +3,7 @@
 import inspect
 import math
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Never, NoReturn, overload
 
 from ..core.errors import AgentDefinitionError
@@ -54,7 +54,9 @@ def agent(
     def produce(logic: Logic) -> Agent:
         name = name_of(checked_logic(logic))
         heard, told, answers = as_types(listens_to), as_types(emits), as_types(replies) or []
-        trigger, emitted, params_type = _annotation(logic, needed=heard is None and told is None)
+        trigger, emitted, params_type = _annotation(
+            logic, needed=heard is None or told is None or isinstance(params, Mapping)
+        )
         heard = _agree(name, "listens_to=", heard, trigger)
         told = _agree(name, "emits= and replies=", told if told is None else told + answers, emitted)
         if emitted is not None and not set(answers) <= set(told):
@@ -104,7 +106,7 @@ def _annotation(logic: Logic, *, needed: bool) -> list[Any]:
             return [None] * 3
         raise AgentDefinitionError(
             f"The annotation of {name_of(logic)} cannot be resolved: {error}. "
-            "Define its events at module level, or pass listens_to= and emits= to @agent."
+            "Define its classes at module level, or give @agent listens_to= and emits=, and any params as an instance."
         ) from None
     if typing.get_origin(hint) is not Context and hint not in (Context, Any):
         raise AgentDefinitionError(f"The parameter of {name_of(logic)} must be annotated Context[Trigger, Emits].")

@@ -29,7 +29,7 @@ class Expectation:
 
     def __init__(self, reply_type: object, where: Predicate | None, timeout: float) -> None:
         self.specs = specs_by_name(reply_type)
-        self.where = where and checks.function("where", where)
+        self.where = where and checks.plain_function("where", where)
         self.timeout = checks.amount("timeout", timeout, zero=True)
 
     def accept(self, envelope: Envelope[Any]) -> Envelope[Any] | None:

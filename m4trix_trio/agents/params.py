@@ -4,15 +4,15 @@ cattrs walks the value and collects the errors. Its own hooks would turn "false"
 1 and "abc" into a list of letters, so the leaves go to msgspec.
 """
 
-import dataclasses
+import copy
 import decimal
 import enum
 import typing
 from collections import abc
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
-import attrs
 import cattrs
 import cattrs.cols
 import cattrs.gen
@@ -21,7 +21,8 @@ from cattrs.v import format_exception
 from typing_extensions import TypedDict, is_protocol
 
 from ..core.errors import AgentParamsError, Issue
-from ..core.events import is_record
+from ..core.events import members
+from ..core.records import field_names, is_record, set_field
 from ..core.secret import Secret
 
 _SEQUENCES: dict[Any, Any] = {list: list, tuple: tuple, set: set, frozenset: frozenset}
@@ -52,7 +53,9 @@ def _converter() -> cattrs.Converter:
     for scalar in str, int, float, bool, bytes, decimal.Decimal, enum.Enum:
         converter.register_structure_hook(scalar, _leaf)
     converter.register_structure_hook(Secret, lambda value, _: value if isinstance(value, Secret) else Secret(value))
-    converter.register_structure_hook_func(is_record, _record)
+    converter.register_structure_hook_func(lambda declared: is_record(_origin(declared)), _record)
+    converter.register_structure_hook_func(_is_union_of_records, _first_fit)
+    converter.register_structure_hook_func(lambda declared: _origin(declared) is typing.Literal, _leaf)
     converter.register_structure_hook_func(lambda declared: _origin(declared) in _SEQUENCES, _sequence)
     converter.register_structure_hook_func(lambda declared: _origin(declared) is typing.Annotated, _constrained)
     return converter
@@ -83,21 +86,43 @@ def _sequence(value: object, declared: Any) -> Any:
     return _SEQUENCES[_origin(declared)](cattrs.cols.list_structure_factory(as_list, _converter())(value, as_list))
 
 
+def _is_union_of_records(declared: Any) -> bool:
+    options = [member for member in members(declared) if member is not type(None)]
+    return len(options) > 1 and any(is_record(_origin(member)) for member in options)
+
+
+def _first_fit(value: object, declared: Any) -> Any:
+    for member in members(declared):
+        with suppress(Exception):
+            return _converter().structure(value, member)
+    raise TypeError(f"It fits no member of `{declared}`")
+
+
 def _record(value: Any, declared: Any) -> Any:
-    if isinstance(value, declared):  # a constructor checks nothing, so an instance is checked like a dict
-        declared, value = type(value), _fields(value)
+    cls = _origin(declared)
+    if isinstance(value, cls):
+        return _instance(value)
     if not isinstance(value, abc.Mapping):
         raise TypeError(f"Expected `object`, got `{type(value).__name__}`")
-    if not issubclass(declared, msgspec.Struct):
+    if not issubclass(cls, msgspec.Struct):
         return cattrs.gen.make_dict_structure_fn(declared, _converter())(dict(value), declared)
     fields = msgspec.structs.fields(declared)
     keys = {field.encode_name: field.type if field.required else typing.NotRequired[field.type] for field in fields}
-    checked = _converter().structure(dict(value), TypedDict(declared.__name__, keys))  # type: ignore[operator]
-    return declared(**{field.name: checked[field.encode_name] for field in fields if field.encode_name in checked})
+    checked = _structure_keys(cls, keys, dict(value))
+    return cls(**{field.name: checked[field.encode_name] for field in fields if field.encode_name in checked})
 
 
-def _fields(record: Any) -> dict[str, Any]:
-    if isinstance(record, msgspec.Struct):
-        return dict(zip(record.__struct_encode_fields__, msgspec.structs.astuple(record), strict=True))
-    fields: Any = attrs.fields(type(record)) if attrs.has(type(record)) else dataclasses.fields(record)
-    return {field.name: getattr(record, field.name) for field in fields if field.init}
+def _instance(record: Any) -> Any:
+    """A constructor checks nothing, so the fields are checked here. It does not run again, nor do its converters."""
+    hints = typing.get_type_hints(type(record), include_extras=True)
+    keys = {name: hints.get(name, Any) for name in field_names(record) or ()}
+    checked = _structure_keys(type(record), keys, {name: getattr(record, name) for name in keys})
+    record = copy.copy(record)
+    for name, value in checked.items():
+        set_field(record, name, value)
+    return record
+
+
+def _structure_keys(cls: type, keys: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    checked: dict[str, Any] = _converter().structure(given, TypedDict(cls.__name__, keys))  # type: ignore[operator]
+    return checked

@@ -1,5 +1,6 @@
 """Checks of arguments. Each returns the value, or raises `ArgumentError` naming the option."""
 
+import inspect
 import math
 import reprlib
 from collections.abc import Callable, Collection
@@ -39,6 +40,13 @@ def function(name: str, value: F) -> F:
     if callable(value):
         return value
     raise refuse(name, "a function", value)
+
+
+def plain_function(name: str, value: F) -> F:
+    """For a function whose result is used at once. A coroutine would count as true."""
+    if inspect.iscoroutinefunction(function(name, value)):
+        raise refuse(name, "a plain function, since it is not awaited", value)
+    return value
 
 
 def identifier(name: str, value: str) -> str:

@@ -4,7 +4,6 @@ Encoding and then decoding with the type is the whole validation, and the decode
 snapshot that receivers get. A value is accepted only if nothing was lost on the way.
 """
 
-import copy
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import msgspec
 
 from .errors import EventValidationError, Issue
-from .fidelity import TOO_DEEP, Comparison, Unfaithful, find_unencodable, nests_too_deep
+from .fidelity import TOO_DEEP, Comparison, Unfaithful, find_unencodable, nests_too_deep, with_secrets
 from .secret import REDACTED, Secret
 from .shape import shape_of
 
@@ -43,8 +42,8 @@ def _decode_custom(declared: type, value: Any) -> object:
 to_json = msgspec.json.Encoder(enc_hook=_encode_custom).encode
 
 
-def _copy_with_secrets(snapshot: object, data: bytes) -> object:
-    return copy.deepcopy(snapshot)
+#: Writes a secret as an empty list, which only a `Secret` field or an untyped one takes.
+_probe = msgspec.json.Encoder(enc_hook=lambda secret: []).encode
 
 
 def issue_from(error: Exception) -> Issue:
@@ -97,8 +96,10 @@ class Codec:
             issue = issue_from(error)
             hint = " (which is how None, NaN and infinity are written)" * issue.message.endswith("got `null`")
             raise self._refusal(Issue(issue.path, issue.message + hint)) from error
-        if comparison.found_secret and self._keeps_secrets:
-            return copy.deepcopy(value), data, _copy_with_secrets
+        if comparison.found_secret:
+            self._check_secret_fields(value)
+            if self._keeps_secrets:
+                return with_secrets(value, snapshot), data, self._redecode_with_secrets
         return snapshot, data, self._copier
 
     def parse(self, data: object, max_bytes: float = float("inf")) -> Any:
@@ -124,6 +125,18 @@ class Codec:
 
     def _redecode(self, snapshot: object, data: bytes) -> Any:
         return self._decoder.decode(data)
+
+    def _redecode_with_secrets(self, snapshot: object, data: bytes) -> Any:
+        return with_secrets(snapshot, self._decoder.decode(data))
+
+    def _check_secret_fields(self, value: object) -> None:
+        try:
+            msgspec.json.decode(_probe(value), type=self.type, dec_hook=lambda declared, _: Secret(REDACTED))
+        except msgspec.ValidationError as error:
+            if (issue := issue_from(error)).message.endswith("got `array`"):
+                raise self._refusal(
+                    Issue(issue.path, "a Secret stands where text is declared; declare Secret")
+                ) from None
 
     def _check_extent(self, data: bytes, max_bytes: float) -> None:
         if len(data) > max_bytes:

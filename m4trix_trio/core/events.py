@@ -1,18 +1,18 @@
 """Declaring events."""
 
-import dataclasses
 import types
 import typing
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
-import attrs
 import msgspec
 
 from . import checks
 from .codec import Codec, to_json
 from .errors import EventDefinitionError, EventValidationError, ReservedEventNameError
+from .records import is_record
 
 T = TypeVar("T")
 
@@ -40,15 +40,21 @@ class EventSpec:
         except (NameError, TypeError) as error:
             raise EventDefinitionError(f'{self.type.__name__} cannot be the event "{self.name}": {error}.') from error
 
+    @cached_property
+    def _keys(self) -> set[str]:
+        info: Any = msgspec.inspect.type_info(self.type)
+        return {field.encode_name for field in info.fields} | {getattr(info, "tag_field", "")}
+
     def decode(self, data: bytes) -> Any:
-        """Decode a stored payload, through `upgrade` if it no longer fits."""
-        try:
+        """Decode a stored payload, through `upgrade` if it no longer fits or has a key that would be lost."""
+        if self.upgrade is None:
             return self.codec.decode(data)
-        except EventValidationError:
-            if self.upgrade is None:
-                raise
+        plain = msgspec.json.decode(data)
+        if not isinstance(plain, dict) or plain.keys() <= self._keys:
+            with suppress(EventValidationError):
+                return self.codec.decode(data)
         try:
-            upgraded = to_json(self.upgrade(msgspec.json.decode(data)))
+            upgraded = to_json(self.upgrade(plain))
         except Exception as error:
             message = f'The upgrade of "{self.name}" failed on a stored payload with {type(error).__name__}.'
             raise EventValidationError(message, event_name=self.name) from error
@@ -63,14 +69,14 @@ def event(name: str, *, transient: bool = False, upgrade: Upgrade | None = None)
     """Declare a msgspec Struct, an attrs class or a dataclass as the payload of the event `name`.
 
     A transient event is never stored, and gives way in a full mailbox. `upgrade` maps a stored
-    payload that no longer decodes, as a dict, to today's shape.
+    payload that no longer fits, as a dict, to today's shape.
     """
     if isinstance(name, type):
         raise EventDefinitionError(f'@event needs a name. Write @event("some-name") above {name.__name__}.')
     if checks.label("An event's name", name).startswith(RESERVED_PREFIX):
         raise ReservedEventNameError(f'"{name}" begins with "{RESERVED_PREFIX}", which is reserved. Rename it.')
     if upgrade is not None:
-        checks.function("upgrade", upgrade)
+        checks.plain_function("upgrade", upgrade)
     return lambda cls: declare(cls, name, transient=transient, upgrade=upgrade)
 
 
@@ -91,12 +97,6 @@ def declare(cls: type[T], name: str, *, transient: bool = False, upgrade: Upgrad
             raise
     setattr(cls, _SPEC, spec)
     return cls
-
-
-def is_record(cls: object) -> bool:
-    return isinstance(cls, type) and (
-        issubclass(cls, msgspec.Struct) or dataclasses.is_dataclass(cls) or attrs.has(cls)
-    )
 
 
 def find_spec(cls: object) -> EventSpec | None:
@@ -136,8 +136,11 @@ def outside_spec(payload: object) -> EventSpec:
 
 def members(annotation: object) -> tuple[Any, ...]:
     """The members of a union, or the one type."""
-    origin = typing.get_origin(annotation)
-    return typing.get_args(annotation) if origin is typing.Union or origin is types.UnionType else (annotation,)
+    if type(annotation).__name__ == "TypeAliasType":
+        return members(annotation.__value__)  # type: ignore[attr-defined]
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        return tuple(member for part in typing.get_args(annotation) for member in members(part))
+    return (annotation,)
 
 
 def specs_by_name(annotation: object) -> dict[str, EventSpec]:

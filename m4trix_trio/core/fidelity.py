@@ -4,7 +4,6 @@ This is the codec's slow path: it runs only when encoding failed, or when `==` c
 the decoded copy. No message here quotes a value.
 """
 
-import dataclasses
 import datetime
 import decimal
 import enum
@@ -16,10 +15,10 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
 
-import attrs
 import msgspec
 
 from .errors import Issue
+from .records import field_names, set_field
 from .secret import Secret
 from .shape import MAX_NESTING
 
@@ -105,6 +104,21 @@ class Comparison:
             raise Unfaithful(f"{_a(sent)} would come back {changed}; declare its type, or convert it first")
 
 
+def with_secrets(sent: Any, got: Any) -> Any:
+    """Put the secrets of `sent` back into `got`, its freshly decoded copy."""
+    if isinstance(sent, Secret):
+        return sent
+    parts = {key: with_secrets(sent_part, got_part) for key, sent_part, got_part in _pair(sent, got) or ()}
+    if parts and isinstance(got, list | tuple):
+        return getattr(got, "_make", type(got))(parts.values())
+    for key, part in parts.items():
+        if isinstance(got, dict):
+            got[key] = part
+        else:
+            set_field(got, str(key), part)
+    return got
+
+
 def _is_form_of(value: object, form: object) -> bool:
     return isinstance(value, _FAITHFUL) and isinstance(form, _SCALARS)
 
@@ -117,7 +131,7 @@ def _pair(sent: Any, got: Any) -> Iterator[tuple[object, Any, Any]] | None:
         if sent.keys() != got.keys():
             raise Unfaithful("its keys would not come back the same; use strings, or declare their type")
         return ((key, part, got[key]) for key, part in sent.items())
-    if (names := _field_names(sent)) is None:
+    if (names := field_names(sent)) is None:
         return None
     if type(got) is type(sent):
         return ((name, getattr(sent, name, None), getattr(got, name, None)) for name in names)
@@ -125,17 +139,7 @@ def _pair(sent: Any, got: Any) -> Iterator[tuple[object, Any, Any]] | None:
         keys = getattr(sent, "__struct_encode_fields__", names)
         if not isinstance(sent, msgspec.Struct) and not all(key in got for key in keys):
             raise Unfaithful(f"{_a(sent)} would lose a field; convert it first")
-        return ((name, getattr(sent, name), got[key]) for name, key in zip(names, keys, strict=True) if key in got)
-    return None
-
-
-def _field_names(value: Any) -> tuple[str, ...] | None:
-    if isinstance(value, msgspec.Struct):
-        return value.__struct_fields__
-    if dataclasses.is_dataclass(type(value)):
-        return tuple(field.name for field in dataclasses.fields(value))
-    if attrs.has(type(value)):
-        return tuple(field.name for field in attrs.fields(type(value)))
+        return ((key, getattr(sent, name), got[key]) for name, key in zip(names, keys, strict=True) if key in got)
     return None
 
 
@@ -146,7 +150,7 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
     elif isinstance(value, list | tuple | set | frozenset):
         parts = enumerate(value)
     else:
-        parts = ((name, getattr(value, name, None)) for name in _field_names(value) or ())
+        parts = ((name, getattr(value, name, None)) for name in field_names(value) or ())
     return ((_step(value, key), part) for key, part in parts)
 
 

@@ -40,11 +40,12 @@ class Limits:
         checks.amount("idle_timeout", self.idle_timeout)
         checks.amount("max_duration", self.max_duration)
 
-    def override(self, options: Mapping[str, Any]) -> "Limits":
+    def override(self, options: Mapping[str, Any], beside: str = "") -> "Limits":
         """These limits with some replaced. `options` is what was left of a call's keywords."""
         if not options:
             return self
         known = LimitOptions.__annotations__
         if unknown := options.keys() - known:
-            raise ArgumentError(f"There is no option {min(unknown)}. The limits are {', '.join(known)}.")
+            others = f"The options are {beside} and the limits:" if beside else "The limits are"
+            raise ArgumentError(f"There is no option {min(unknown)}. {others} {', '.join(known)}.")
         return attrs.evolve(self, **options)

@@ -14,10 +14,10 @@ def _checked_id(value: str) -> str:
     return checks.identifier("A principal's id", value)
 
 
-def _read_only(claims: Mapping[str, Any]) -> Mapping[str, Any]:
+def _copied(claims: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(claims, Mapping):
         raise checks.refuse("A principal's claims", "a mapping", type(claims))
-    return MappingProxyType(copy.deepcopy(dict(claims)))
+    return copy.deepcopy(dict(claims))
 
 
 @attrs.frozen
@@ -25,7 +25,12 @@ class Principal:
     """A user or a tenant. Its `id` keeps its runs and history apart; its `claims` go only to agents."""
 
     id: str = attrs.field(converter=_checked_id)
-    claims: Mapping[str, Any] = attrs.field(factory=dict, converter=_read_only, repr=False, hash=False)
+    _claims: dict[str, Any] = attrs.field(factory=dict, converter=_copied, repr=False, hash=False)
+
+    @property
+    def claims(self) -> Mapping[str, Any]:
+        """A copy of the claims, so that no run can change another's."""
+        return MappingProxyType(copy.deepcopy(self._claims))
 
 
 def checked_principal(principal: Principal | None) -> Principal | None:

@@ -1,7 +1,7 @@
 """Text that stays inside its plane."""
 
 import hmac
-from typing import Self, final
+from typing import final
 
 from . import checks
 
@@ -34,6 +34,3 @@ class Secret:
 
     def __hash__(self) -> int:
         return hash(self._text)
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self

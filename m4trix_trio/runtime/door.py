@@ -27,7 +27,7 @@ async def publish(run: LiveRun, route: Route, draft: Draft, correlation_id: str 
     await trio.lowlevel.checkpoint_if_cancelled()
     if run.rules.ending is not None:
         raise run.ended_error()
-    if not route.durable or _has_room(run, route, None) or _is_awaited(run, route, draft, correlation_id):
+    if not route.durable or _has_room(run, route, None) or _needs_no_room(run, route, draft, correlation_id):
         return run.admit_from_outside(route, draft, correlation_id)
     run.door = run.door or Door(run)
     return await run.door.wait(_Ticket(route, draft, correlation_id))
@@ -42,9 +42,10 @@ def _has_room(run: LiveRun, route: Route, ticket: _Ticket | None) -> bool:
     return True
 
 
-def _is_awaited(run: LiveRun, route: Route, draft: Draft, correlation_id: str | None) -> bool:
-    request = run.requests.get(correlation_id)
-    return request is not None and request.awaits(run.preview(route, draft, correlation_id))
+def _needs_no_room(run: LiveRun, route: Route, draft: Draft, correlation_id: str | None) -> bool:
+    """A reply that someone awaits passes the bound, and a terminal event enters no mailbox."""
+    envelope, request = run.preview(route, draft, correlation_id), run.requests.get(correlation_id)
+    return (request is not None and request.awaits(envelope)) or run.rules.judge(envelope, route.terminals) is not None
 
 
 class _Ticket:

@@ -147,10 +147,11 @@ class Run:
             if live is None:
                 stored = self._whole(stored)
                 reader.finish(None if self.outcome else self._unavailable())
-            stored = list(stored if after is None else following(stored, after))
+            if after is not None:
+                stored = following(stored, after, None if live is None else live.token)
             if live is not None:
                 stored = [event for event in stored if place_of(event.meta.event_id) <= delivered]
-            reader.begin_with(stored, self._services.routes)
+            reader.begin_with(stored, self._services.routes, place_of(after or ""))
             yield reader
         finally:
             reader.leave()
@@ -196,6 +197,9 @@ class Run:
 
 async def attach(services: Services, key: StoreKey, run_id: str) -> Run:
     await trio.lowlevel.checkpoint()
+    # A run that is still starting may yet turn out to repeat the id of the one that is meant.
+    if starting := services.registry.live.get(key, {}).get(checks.identifier("run_id", run_id)):
+        await starting.begun()
     run = local(services, key, run_id)
     if run._live is None and run.outcome is None and not await run._read():
         raise unknown_run(key, run_id)
@@ -213,7 +217,11 @@ def prepare(services: Services, payload: object, channel: Channels) -> tuple[Rou
     """Validate and route a payload from outside."""
     services.check_thread("The plane")
     spec = outside_spec(payload)
-    return services.routes.outside(spec, channel), spec.codec.encode(payload, services.options.max_event_bytes)
+    max_bytes = services.options.max_event_bytes
+    route = services.routes.outside(spec, channel)
+    if route.spec is not spec:  # the network has a class of its own for this name
+        payload = route.codec.decode(spec.codec.encode(payload, max_bytes)[1])
+    return route, route.codec.encode(payload, max_bytes)
 
 
 def unknown_run(key: StoreKey, run_id: str) -> UnknownRunError:

@@ -53,16 +53,15 @@ class LiveRun:
         "_context_id",
         "_deadline",
         "_expires",
-        "_finished",
         "_hold",
         "_hub",
         "_if_cancelled",
         "_last_name",
+        "_milestone",
         "_principal_id",
         "_requests_made",
         "_spared",
         "_start",
-        "_token",
         "alarm",
         "audience",
         "busy",
@@ -78,6 +77,7 @@ class LiveRun:
         "seq",
         "services",
         "stream",
+        "token",
         "workers",
         "writer",
     )
@@ -119,7 +119,7 @@ class LiveRun:
         self._hub = services.hub
         self._hold = hold
         self._start: tuple[Route, Draft] | None = start
-        self._token = token
+        self.token = token
         self._context_id = key.context_id
         self._principal_id = principal.id if principal else None
         self._context = contextvars.copy_context()
@@ -127,7 +127,7 @@ class LiveRun:
         self._last_name = ""
         self._expires = self._deadline = math.inf
         self._spared: Worker | None = None
-        self._finished: trio.Event | None = None
+        self._milestone: trio.Event | None = None
 
     # Events
 
@@ -136,7 +136,7 @@ class LiveRun:
     ) -> Meta:
         """What events of one origin share. By default they come from outside."""
         return Meta(
-            self.id, self._context_id, self._token, 0, depth, cause, correlation_id, self._principal_id, agent_id
+            self.id, self._context_id, self.token, 0, depth, cause, correlation_id, self._principal_id, agent_id
         )
 
     def preview(self, route: Route, draft: Draft, correlation_id: str | None) -> Envelope[Any]:
@@ -189,7 +189,7 @@ class LiveRun:
 
     def new_correlation_id(self) -> str:
         self._requests_made += 1
-        return f"{self._token}-r{self._requests_made}"
+        return f"{self.token}-r{self._requests_made}"
 
     async def stored(self, seq: int) -> None:
         """Wait until an admitted event is stored and delivered. Not always a checkpoint."""
@@ -237,6 +237,8 @@ class LiveRun:
     @enable_ki_protection
     def end(self, ending: Ending, by: Worker | None = None) -> bool:
         """Return whether this ending wins. It starts no task and calls no user code."""
+        if self.writer is not None and ending.is_cancellation:
+            self.writer.hurry()
         if not self.rules.end(ending):
             return False
         self._spared = by if ending.completes else None
@@ -248,8 +250,6 @@ class LiveRun:
             self.door.close()
         if self.stream is not None:
             self.stream.release_flushes()
-        if self.writer is not None and ending.is_cancellation:
-            self.writer.hurry()
         self._set_deadline()
         self.alarm.ring()
         return True
@@ -271,21 +271,19 @@ class LiveRun:
         return ended_error(self.id)
 
     @enable_ki_protection
-    async def hold(self, if_cancelled: str, begun: trio.Event | None = None) -> None:
+    async def hold(self, if_cancelled: str) -> None:
         """Take the run from its start event to its end, in the calling task."""
         self._if_cancelled = if_cancelled
         try:
             if self.rules.ending is None and self._is_new():
                 with ungrouped:
                     async with trio.open_nursery() as self.nursery:
-                        await self._live(begun)
+                        await self._live()
         finally:
             await self.finish()
-            if begun is not None:
-                begun.set()
 
     def _is_new(self) -> bool:
-        if self.id is not self._token and self._hold is not None and self._hold.has_run(self.id):
+        if self.id is not self.token and self._hold is not None and self._hold.has_run(self.id):
             self.store_failed(duplicate_run(self.key, self.id))
         return self.refusal is None
 
@@ -304,12 +302,11 @@ class LiveRun:
         (route, draft), self._start = self._start, None
         self._expires = self.services.clock() + self.rules.limits.max_duration
         self.admit_from_outside(route, draft, None)
+        self._reach_milestone()
 
-    async def _live(self, begun: trio.Event | None) -> None:
+    async def _live(self) -> None:
         try:
             self._begin()
-            if begun is not None:
-                begun.set()
             if self.rules.ending is None:
                 await self.alarm.wait(self._cancelled)
             if self._spared is not None and self._spared.active is not None:
@@ -318,8 +315,6 @@ class LiveRun:
                 await self.writer.wait(self.seq)
         except BaseException:
             self.end(endings.cancelled(self._if_cancelled))
-            if self.writer is not None:
-                self.writer.hurry()
             raise
 
     @enable_ki_protection
@@ -356,14 +351,32 @@ class LiveRun:
         if self.audience is not None:
             for reader in self.audience.everyone():
                 reader.finish(self.refusal)
-        if self._finished is not None:
-            self._finished.set()
+        self._reach_milestone()
+
+    def _reach_milestone(self) -> None:
+        if self._milestone is not None:
+            self._milestone.set()
+            self._milestone = None
+
+    async def _next_milestone(self) -> None:
+        """The run admits its start event, or finishes."""
+        if self._milestone is None:
+            self._milestone = trio.Event()
+        await self._milestone.wait()
+
+    async def begun(self) -> bool:
+        """Return True once the start event is stored, or False once the run has finished without that."""
+        if not self.seq and self.outcome is None:
+            await self._next_milestone()
+        if self.seq and (self.writer is None or await self.writer.wait(1)):
+            return True
+        await self.finished()
+        return False
 
     async def finished(self) -> Outcome:
         """Not a checkpoint if the run has finished."""
         while self.outcome is None:
-            self._finished = self._finished or trio.Event()
-            await self._finished.wait()
+            await self._next_milestone()
         return self.outcome
 
     def log(self, what: str, error: BaseException | None = None) -> None:

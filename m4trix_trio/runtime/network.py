@@ -1,6 +1,5 @@
 """`AgentNetwork`: agents and channels, wired, checked and frozen."""
 
-import inspect
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -10,7 +9,7 @@ from typing import Self, Unpack
 from ..agents.resources import ResourceOptions, Resources
 from ..core import checks
 from ..core.codec import MAX_EVENT_BYTES
-from ..core.errors import ArgumentError, NetworkWiringError
+from ..core.errors import NetworkWiringError
 from ..core.limits import LimitOptions, Limits
 from ..core.terminal import TerminalEvent
 from ..observe.log import DEFAULT_LOGGER, Log, Logger
@@ -71,8 +70,7 @@ class AgentNetwork:
             end_grace=checks.amount("end_grace", end_grace, zero=True),
             limits=Limits().override(limits),
         )
-        if inspect.iscoroutinefunction(checks.function("wire", wire)):
-            raise ArgumentError("wire must be a plain function. Open what needs awaiting first, and pass it in.")
+        checks.plain_function("wire", wire)
         wiring = Wiring()
         wire(NetworkSetup(wiring))
         wiring.frozen = True
@@ -148,6 +146,11 @@ class AgentNetwork:
     def agent_registrations(self) -> Mapping[str, Binding]:
         """Each agent's binding, by its id."""
         return MappingProxyType({binding.agent.id: binding for binding in self._wiring.bindings})
+
+    @property
+    def event_types(self) -> tuple[type, ...]:
+        """Every event class that the wiring mentions."""
+        return tuple(dict.fromkeys(spec.type for spec in self._wiring.specs()))
 
     @property
     def terminal_events(self) -> tuple[TerminalEvent, ...]:

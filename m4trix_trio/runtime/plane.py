@@ -20,7 +20,7 @@ from ..core.principal import Principal
 from ..stores import History, Store, StoreKey
 from ..wiring.setup import MAIN, Channel
 from . import endings, handle
-from .arrival import arrive, begun
+from .arrival import arrive, raise_for_false_start
 from .handle import Channels, Run
 from .live import LiveRun
 from .options import RunOptions
@@ -86,15 +86,14 @@ class Plane:
         `RunFailedError`.
         """
         live = await arrive(self._services, self._limits, payload, options)
-        admitted = trio.Event()
-        self._nursery.start_soon(_hold_in_plane, live, admitted, name="m4trix run")
+        self._nursery.start_soon(_hold_in_plane, live, name="m4trix run")
         try:
-            outcome = await begun(live, admitted)
+            begun = await live.begun()
         except BaseException:
             live.end(endings.cancelled("caller-cancelled"))
             raise
-        if outcome is not None:
-            outcome.raise_for_status()
+        if not begun:
+            await raise_for_false_start(live)
         return Run(self._services, live.key, live.id, live)
 
     @asynccontextmanager
@@ -114,12 +113,11 @@ class Plane:
         try:
             with ungrouped:
                 async with trio.open_nursery() as nursery:
-                    admitted = trio.Event()
-                    nursery.start_soon(live.hold, "caller-cancelled", admitted, name="m4trix run")
+                    nursery.start_soon(live.hold, "caller-cancelled", name="m4trix run")
                     try:
-                        outcome = await begun(live, admitted)
-                        if outcome is not None and outcome.status == "cancelled":
-                            outcome.raise_for_status()
+                        # If only the store failed, the reader learns that from the run-end event.
+                        if not await live.begun() and (live.refusal or not live.seq):
+                            await raise_for_false_start(live)
                         yield events
                     finally:
                         live.end(endings.cancelled("stream-closed"))
@@ -140,7 +138,7 @@ class Plane:
         name = self._services.routes.channel_name(channel)
         if name is None:
             raise checks.refuse("A channel", "a Channel or its name", channel)
-        return self._services.hub.subscribe(name, where and checks.function("where", where))
+        return self._services.hub.subscribe(name, where and checks.plain_function("where", where))
 
     async def publish(
         self,
@@ -180,8 +178,10 @@ class Plane:
     async def drain(self, timeout: float) -> None:
         """Refuse new runs, wait up to `timeout` seconds for live ones, cancel the rest, and end subscriptions."""
         checks.amount("timeout", timeout, zero=True)
-        await self._close(timeout, "drained")
-        await trio.lowlevel.checkpoint()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        await self._services.registry.close(timeout, "drained")
+        self._services.hub.close()
+        await trio.lowlevel.cancel_shielded_checkpoint()
 
     def statistics(self) -> PlaneStatistics:
         """Count what the plane holds. It takes time in proportion to the live runs."""
@@ -199,30 +199,23 @@ class Plane:
             dropped_events=services.dropped_events,
         )
 
-    async def _close(self, timeout: float, reason: str) -> None:
-        try:
-            await self._services.registry.close(timeout, reason)
-        finally:
-            self._services.hub.close()
-
 
 @asynccontextmanager
 async def open_plane(services: Services, limits: Limits) -> AsyncIterator[Plane]:
     await trio.lowlevel.checkpoint()
     with ungrouped:
         async with trio.open_nursery() as nursery:
-            plane = Plane(services, nursery, limits)
             try:
-                yield plane
-            except BaseException:
+                yield Plane(services, nursery, limits)
+                await services.registry.close(math.inf, "plane-closed")
+            finally:
                 with trio.CancelScope(shield=True):
-                    await plane._close(0, "plane-closed")
-                raise
-            await plane._close(math.inf, "plane-closed")
+                    await services.registry.close(0, "plane-closed")
+                services.hub.close()
 
 
-async def _hold_in_plane(live: LiveRun, admitted: trio.Event) -> None:
+async def _hold_in_plane(live: LiveRun) -> None:
     try:
-        await live.hold("plane-closed", admitted)
+        await live.hold("plane-closed")
     finally:
         live.log_failure()

@@ -95,16 +95,14 @@ class Registry:
             self._emptied.unpark_all()
 
     async def close(self, timeout: float, reason: str) -> None:
-        """Refuse new runs, wait for those listed, and cancel what is left at the timeout or if this is cancelled."""
+        """Refuse new runs, wait for those listed, cancel what is left at the timeout, and wait for that too."""
         self.closing = True
-        try:
+        if timeout:
             with trio.move_on_after(timeout):
                 await self._until_empty()
-        finally:
-            for run in self.waiting_runs() + self.live_runs():
-                run.end(endings.cancelled(reason))
-            with trio.CancelScope(shield=True):
-                await self._until_empty()
+        for run in self.waiting_runs() + self.live_runs():
+            run.end(endings.cancelled(reason))
+        await self._until_empty()
 
     async def _until_empty(self) -> None:
         while self.live or self.waiting:

@@ -20,13 +20,14 @@ def place_of(event_id: str) -> int:
     return int(digits) if digits.isascii() and digits.isdecimal() and len(digits) < 19 else 0
 
 
-def following(events: Sequence[StoredEvent], after: str) -> Sequence[StoredEvent]:
+def following(events: list[StoredEvent], after: str, token: str | None) -> list[StoredEvent]:
     """What follows an event of this run. A transient one is not among `events`, but its id has its place."""
     for index, event in enumerate(events):
         if event.meta.event_id == after:
             return events[index + 1 :]
-    token, place = after.rpartition("-")[0], place_of(after)
-    if place and events and token == events[-1].meta.event_id.rpartition("-")[0]:
+    if token is None and events:
+        token = events[-1].meta.event_id.rpartition("-")[0]
+    if (place := place_of(after)) and after.rpartition("-")[0] == token:
         return [event for event in events if place_of(event.meta.event_id) > place]
     raise ArgumentError(f"The run has no event {after!r}. Give after= the meta.event_id of one of its events.")
 
@@ -34,16 +35,20 @@ def following(events: Sequence[StoredEvent], after: str) -> Sequence[StoredEvent
 class Replay(Reader):
     """Stored events are decoded as they are read, and do not count as being behind."""
 
-    def begin_with(self, events: Sequence[StoredEvent], routes: Routes) -> None:
+    def begin_with(self, events: Sequence[StoredEvent], routes: Routes, after: int) -> None:
+        """History can be ahead of delivery, so live events may still come from before the place `after`."""
         self._stored = [event for event in reversed(events) if self.channel is None or self.channel in event.channels]
         self._routes = routes
+        self._after = after
 
     async def __anext__(self) -> Envelope[Any]:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._stored and self._pacer.due():
             await self._pacer.pause()
         if not self._stored:
-            return await super().__anext__()
+            while (live := await super().__anext__()).seq <= self._after:
+                pass
+            return live
         envelope = self._routes.decode(self._stored[-1])
         self._stored.pop()
         return envelope.copy()

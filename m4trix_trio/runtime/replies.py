@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 class Request:
     """Inside its `with` block, the request is listed in its run and its timeout is running."""
 
-    __slots__ = ("_alarm", "_asker", "_expectation", "_published", "_result", "_route", "_run", "_scope", "id")
+    __slots__ = ("_alarm", "_asker", "_published", "_result", "_run", "_scope", "expectation", "id", "route")
 
     def __init__(self, run: LiveRun, route: Route, expectation: Expectation, asker: Binding | None = None) -> None:
         self.id = run.new_correlation_id()
         self._run = run
-        self._route = route
-        self._expectation = expectation
+        self.route = route
+        self.expectation = expectation
         self._asker = asker
         self._alarm = Alarm()
         self._published = False
@@ -82,14 +82,14 @@ class Request:
 
     def _match(self, envelope: Envelope[Any]) -> Envelope[Any] | Exception | None:
         try:
-            return self._expectation.accept(envelope)
+            return self.expectation.accept(envelope)
         except Exception as error:  # the waiter's own `where` failed, so the waiter gets the error
             return error
 
     def _timed_out(self) -> ReplyTimeoutError:
-        listeners, expectation = self._route.listeners, self._expectation
+        listeners, expectation = self.route.listeners, self.expectation
         if not self._published:
-            hint = "It was never published, because a mailbox had no room for it."
+            hint = "The time ran out before it was published, as it does when a mailbox stays full."
         elif not listeners:
             hint = "No agent listens to it on its channels; an answer from outside needs its correlation id."
         elif listeners == (self._asker,):
@@ -100,5 +100,5 @@ class Request:
         else:
             hint = "Emit the reply while handling the request, or raise timeout=."
         expected = listed(expectation.specs.values())
-        message = f'The request "{self._route.spec.name}" got no {expected} within {expectation.timeout:g} s. {hint}'
+        message = f'The request "{self.route.spec.name}" got no {expected} within {expectation.timeout:g} s. {hint}'
         return ReplyTimeoutError(message, expectation.timeout)

@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +20,7 @@ import trio
 
 from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ContextExpiredError, DuplicateRunError, FencedError, StoreTimeoutError
+from ..stores.interface import duplicate_run
 from ..wiring.routes import Route
 from .scheduling import Pacer, ungrouped
 
@@ -37,7 +40,7 @@ class Writer:
         self._run = run
         self._outbox: deque[tuple[Route, Envelope[Any]]] = deque()
         self._progress = trio.lowlevel.ParkingLot()
-        self._deadline = math.inf
+        self._allowance = self._deadline = math.inf
         #: The place of the last event that is stored and delivered.
         self.released = 0
         #: Whether the store has acknowledged any event of the run.
@@ -61,8 +64,24 @@ class Writer:
         return self.released >= seq
 
     def hurry(self) -> None:
-        """The run or its holder is cancelled, so all remaining writes share one deadline."""
-        self._deadline = min(self._deadline, self._run.services.clock() + self._run.services.options.store_timeout)
+        """The run or its holder is cancelled, so all remaining writes share one `store_timeout`.
+
+        It runs down only during writes. A slow `finally` must not cost the run its stored end.
+        """
+        if self._allowance == math.inf:
+            self._allowance = self._run.services.options.store_timeout
+            self._deadline = self._run.services.clock() + self._allowance
+
+    async def check_unused(self) -> None:
+        """Before the run begins: end it unless the store says that its id is new."""
+        run = self._run
+
+        async def look() -> None:
+            if await run.services.store.read_run(run.key, run.id):
+                raise duplicate_run(run.key, run.id)
+
+        if run.rules.ending is None and (error := await self._attempt(look)):
+            run.store_failed(error)
 
     async def write_end(self, event: StoredEvent) -> None:
         """Write the run-end event. It takes a task of its own, so that this one can notice a cancellation."""
@@ -94,7 +113,6 @@ class Writer:
                         self._fail(error)
                         return
                     await self._release_through(batch[-1][1].seq)
-                    self._progress.unpark_all()
         except BaseException as error:
             self._fail(StoreTimeoutError(f"The write was interrupted by {type(error).__name__}."))
             raise
@@ -106,25 +124,35 @@ class Writer:
         while outbox and (self.released < seq or not outbox[0][0].durable):
             self._release(*outbox.popleft())
             if outbox and pacer.due():
+                if self.released >= seq:  # transient events may keep coming, and must not hold up the waiters
+                    self._progress.unpark_all()
                 await pacer.pause()
+        self._progress.unpark_all()
 
     def _release(self, route: Route, envelope: Envelope[Any]) -> None:
         self.released = envelope.seq
         self._run.deliver(route, envelope)
 
     async def _write(self, events: list[StoredEvent]) -> Exception | None:
-        """Return the error, if the batch failed for good."""
-        run, timeout = self._run, self._run.services.options.store_timeout
+        run = self._run
+        self._deadline = run.services.clock() + self._allowance
+        error = await self._attempt(partial(run.services.store.append, run.key, events, new_run=not self.began))
+        self._allowance = self._deadline - run.services.clock()
+        self.began |= error is None
+        return error
+
+    async def _attempt(self, call: Callable[[], Awaitable[object]]) -> Exception | None:
+        """Return the error, if the call failed for good."""
+        clock, timeout = self._run.services.clock, self._run.services.options.store_timeout
         error: Exception | None = None
         for pause in ATTEMPTS:
             if pause:
                 await trio.sleep(pause)
-            if (now := run.services.clock()) >= self._deadline:
+            if clock() >= self._deadline:
                 break
             try:
-                with trio.move_on_at(min(now + timeout, self._deadline)):
-                    await run.services.store.append(run.key, events, new_run=not self.began)
-                    self.began = True
+                with trio.move_on_at(min(clock() + timeout, self._deadline)):
+                    await call()
                     return None
                 error = None
             except REFUSALS as refusal:

@@ -1,5 +1,6 @@
 """Reading one context's history."""
 
+import math
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
@@ -51,6 +52,7 @@ class History:
         Pass a page's `cursor` as `before` to go back. Pass its `head`, or `stores.START`, as `after`
         for the oldest `limit` events that follow. `names` keeps only those event types or names.
         """
+        limit = None if limit == math.inf else limit
         check_read(limit, before, after)
         wanted = None if names is None else _names(names)
         await self._settle()

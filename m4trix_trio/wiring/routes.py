@@ -46,6 +46,7 @@ class Routes:
                 self._subscribers[channel].append(binding)
         #: The class that decodes each stored name.
         self.specs = {spec.name: spec for spec in reversed([*LIFECYCLE, *wiring.specs()])}
+        self._wired = set(wiring.specs())
         self.lifecycle = {spec.type: Route(spec, tuple(wiring.channels)) for spec in LIFECYCLE}
         self.emitted = {
             binding: {cls: self._route(spec, binding.lands_on(spec.name)) for cls, spec in binding.agent.emits.items()}
@@ -68,8 +69,10 @@ class Routes:
                     remedy = f"Add {spec.type.__name__} to its .events(), or publish on another channel."
                     message = f'Channel "{each.name}" does not accept "{spec.name}". {remedy}'
                     raise EventValidationError(message, event_name=spec.name, reason="channel")
-            self._outside[key] = self._route(spec, channels)
-            self.specs.setdefault(spec.name, spec)
+            first = self.specs.setdefault(spec.name, spec)
+            self._outside[key] = self._route(
+                first if first in self._wired and spec not in self._wired else spec, channels
+            )
         return self._outside[key]
 
     def channel_name(self, channel: Channel | str | None) -> str | None:

@@ -182,4 +182,4 @@ class NetworkSetup:
     def ends_on(self, event_type: type[T], when: Callable[[Envelope[T]], object] | None = None) -> None:
         """Complete a run when this event is published in it and `when`, if given, accepts its envelope."""
         self._wiring.check_open()
-        self._wiring.terminals.append(TerminalEvent(own_spec(event_type), when and checks.function("when", when)))
+        self._wiring.terminals.append(TerminalEvent(own_spec(event_type), when and checks.plain_function("when", when)))

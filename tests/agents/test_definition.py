@@ -3,6 +3,7 @@ from typing import Any
 
 import msgspec
 import pytest
+from typing_extensions import TypeAliasType
 
 from m4trix_trio import (
     AgentDefinitionError,
@@ -35,7 +36,7 @@ def test_the_factory_is_immutable_and_its_calls_accumulate():
 
 def test_the_decorator_reads_the_annotation():
     @agent(replies=[Answer])
-    async def both(ctx: Context[Start | Ask, Done | Answer]): ...
+    async def both(ctx: Context[TypeAliasType("Triggers", Start | Ask), Done | Answer]): ...
 
     @agent
     async def quoted(ctx: "Context[Start, Done]") -> "NotDefined": ...  # noqa: F821
@@ -65,8 +66,9 @@ def test_an_annotation_that_cannot_be_resolved_names_the_options():
 
     async def hidden(ctx: "Context[Local, Done]"): ...
 
-    with pytest.raises(AgentDefinitionError, match="listens_to= and emits="):
-        agent(hidden)
+    for options in {}, {"emits": [Done]}, {"listens_to": [Local], "emits": [Done], "params": {"n": 1}}:
+        with pytest.raises(AgentDefinitionError, match="listens_to= and emits="):
+            agent(**options)(hidden)
     assert declared(agent(listens_to=[Local], emits=[Done])(hidden))[1] == ["local"]
 
 

@@ -2,7 +2,7 @@ import dataclasses
 import enum
 import pathlib
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Generic, Literal, TypeVar
 
 import attrs
 import msgspec
@@ -90,3 +90,20 @@ async def test_the_decorator_takes_the_type_from_the_annotation():
         ctx.emit(Done(ctx.params.max_tries))
 
     assert await patient.invoke(Start()) == [Done(4)]
+
+
+def test_an_instance_keeps_its_values_and_may_be_a_member_of_a_union_or_generic():
+    T = TypeVar("T")
+
+    @attrs.frozen
+    class Doubled:
+        n: int = attrs.field(converter=lambda n: 2 * n)
+
+    @dataclasses.dataclass
+    class Box(Generic[T]):
+        item: T
+
+    assert produced(Doubled, Doubled(1)).n == 2
+    assert produced(Settings | Doubled, Doubled(1)).n == 2
+    assert produced(Settings | Retry, {"maxTries": 1}) == Retry(1)
+    assert produced(Box[int], Box(3)) == produced(Box[int], {"item": "3"}) == Box(3)

@@ -150,6 +150,7 @@ async def test_an_untyped_field_gives_the_faithful_json_form(value, form):
         (Any, [{"a": object()}], '$.v[0]["a"]', "an object has no JSON form"),
         (pathlib.Path, pathlib.PurePosixPath("."), "$.v", "no JSON form"),
         (Secret, "hunter2", "$.v", "wrap it"),
+        (list[str], [Secret("hunter2")], "$.v[0]", "declare Secret"),
         (Any, cyclic(), "$.v[0][0]", "contains itself"),
         (Any, nested(200), "$", "200 levels"),
         (str, "x" * 2**24, "$", "max_event_bytes"),
@@ -189,3 +190,16 @@ async def test_emit_raw_refuses_with_the_path(data, path):
     with pytest.raises(EmitValidationError) as raised:
         await emitted(Point, data, raw=True)
     assert raised.value.issues[0].path == path
+
+
+async def test_a_payload_with_a_secret_is_still_decoded_like_any_other():
+    @event("login", transient=True)
+    class Login(msgspec.Struct, frozen=True):
+        keys: tuple[Secret, ...]
+        day: datetime.date
+
+    @agent(emits=[Login])
+    async def sender(ctx):
+        ctx.emit(Login([Secret("a")], "2027-01-02"))
+
+    assert await sender.invoke(Go()) == [Login((Secret("a"),), datetime.date(2027, 1, 2))]

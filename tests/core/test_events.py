@@ -98,14 +98,14 @@ async def test_a_subclass_of_an_event_is_not_that_event():
 def test_upgrade_maps_an_old_stored_payload():
     @event("person", upgrade=lambda old: {"name": old["first"]})
     class Person(msgspec.Struct):
-        name: str
+        name: str = ""
 
     def decoded(payload: Any, cls=Person):
         return StoredEvent.of("person", Meta("r", "c", "e", 0, 0), payload).decode(cls)
 
     assert decoded({"first": "Ada"}) == decoded({"name": "Ada"}) == Person("Ada")
     with pytest.raises(EventValidationError, match="upgrade"):
-        decoded({})
+        decoded({"name": 5})
     with pytest.raises(EventValidationError, match='This is a "person" event'):
         decoded({}, Done)
 

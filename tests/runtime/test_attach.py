@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from m4trix_trio import ArgumentError, RunEndedError, RunUnavailableError, UnknownRunError
+from m4trix_trio import ArgumentError, DuplicateRunError, RunEndedError, RunUnavailableError, UnknownRunError
 from m4trix_trio.stores import StoreKey
 from tests.kit import (
     COMPLETED,
@@ -11,6 +11,7 @@ from tests.kit import (
     Note,
     Start,
     Token,
+    WaitingStore,
     assert_nothing_left,
     collect,
     finisher,
@@ -101,3 +102,48 @@ async def test_a_run_whose_history_is_gone_gives_an_error_and_not_a_gap(autojump
         await plane.store.delete_context(StoreKey.of(run.context_id))
         with pytest.raises(RunUnavailableError, match="deleted"):
             await run.events().__aenter__()
+
+
+async def test_several_tasks_can_wait_for_a_run_and_wait_again(autojump_clock, store):
+    async with network_of(store=store).run() as plane, trio.open_nursery() as nursery:
+        run = await plane.start(Start())
+        nursery.start_soon(run.wait)
+        with trio.move_on_after(1):
+            await run.wait()
+        assert (await run.wait()).kind == "idle-timeout"
+
+
+async def test_overlapping_retries_of_a_run_id_all_attach_to_the_real_run(autojump_clock, store):
+    network, statuses = network_of(finisher, store=store), []
+
+    async def retry(plane):
+        with pytest.raises(DuplicateRunError):
+            await plane.start(Start(), context_id="c", run_id="r")
+        statuses.append((await (await plane.attach("r", context_id="c")).wait()).status)
+
+    async with network.run() as first, network.run() as second:
+        await first.execute(Start(), context_id="c", run_id="r")
+        async with trio.open_nursery() as nursery:
+            for plane in first, first, second, second:
+                nursery.start_soon(retry, plane)
+    assert statuses == ["completed"] * 4
+
+
+async def test_events_after_one_that_is_stored_but_not_yet_acknowledged_repeats_nothing(autojump_clock):
+    async def acknowledge_slowly(events):
+        await trio.sleep(5)
+
+    async with network_of(store=WaitingStore(after=acknowledge_slowly)).run() as plane:
+        run = await plane.start(Start())
+        with trio.move_on_after(1):
+            await run.publish(Note())
+        async with run.events(after=(await stored(plane, run))[-1]) as events:
+            await run.publish(Done())
+            assert names(await collect(events)) == ["done", COMPLETED]
+
+
+async def test_events_can_follow_a_transient_start(autojump_clock, store):
+    async with network_of(store=store).run() as plane, plane.stream(Token()) as stream:
+        async with stream.run.events(after=await anext(stream)) as events:
+            await stream.run.publish(Done())
+            assert names(await collect(events)) == ["done", COMPLETED]

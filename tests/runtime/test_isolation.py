@@ -243,7 +243,7 @@ async def test_a_bad_outside_payload_publishes_nothing_and_the_run_goes_on(autoj
 
 
 async def test_to_another_principal_a_run_and_its_history_do_not_exist(autojump_clock, store):
-    alice, seen = Principal("alice", {"plan": "pro"}), []
+    alice, seen = Principal("alice", {"plan": ["pro"]}), []
 
     @on(Start)
     async def looker(ctx):
@@ -261,7 +261,8 @@ async def test_to_another_principal_a_run_and_its_history_do_not_exist(autojump_
         first = await anext(events)
         assert [(await anext(events)).meta.principal_id for _ in range(3)] == [None, "bob", "anonymous"]
     assert [count for _, count in seen] == [1] * 4
-    assert seen[0][0].claims["plan"] == "pro"
+    seen[0][0].claims["plan"].clear()
+    assert alice.claims == {"plan": ["pro"]}
     assert (first.meta.principal_id, b"pro" in first.to_json()) == ("alice", False)
 
 

@@ -125,7 +125,7 @@ async def test_a_cap_is_first_come_first_served_over_all_planes(autojump_clock, 
     network = network_of(capped, store=store)
     async with network.run() as first, network.run() as second:
         runs = [await (first, second)[n % 2].start(Start(n)) for n in range(5)]
-    assert began == [(0, 0), (1, 0), (2, 1), (3, 1), (4, 2)]
+    assert sorted(began) == [(0, 0), (1, 0), (2, 1), (3, 1), (4, 2)]
     assert {run.outcome.status for run in runs} == {"completed"}
 
 

@@ -195,3 +195,58 @@ async def test_history_reads_wait_for_what_the_invocation_emitted(autojump_clock
     async with network_of(reader, store=store).run() as plane:
         await plane.execute(Start())
     assert seen == [["start", "note"], Note(2), 3]
+
+
+async def test_a_steady_stream_of_tokens_does_not_hold_up_a_durable_event(autojump_clock):
+    rounds = []
+
+    @on(Start)
+    async def talker(ctx):
+        ctx.emit(Work())
+        for n in range(200):
+            for _ in range(70):
+                ctx.emit(Token())
+            rounds.append(n)
+            await trio.lowlevel.checkpoint()
+
+    @on(Work)
+    async def stopper(ctx):
+        ctx.complete()
+
+    async with network_of(talker, stopper, store=WaitingStore(latency=0)).run() as plane:
+        await plane.execute(Start())
+    assert len(rounds) < 20
+
+
+async def test_a_cancellation_that_comes_too_late_to_win_still_hurries_the_writes(autojump_clock):
+    async def hang(events):
+        await trio.sleep(0 if "start" in names(events) else 1000)
+
+    async with network_of(finisher, store=WaitingStore(latency=0, before=hang)).run() as plane:
+        await plane.start(Start())
+        await plane.drain(1)
+    assert trio.current_time() == pytest.approx(11, abs=0.05)
+
+
+async def test_a_slow_cleanup_does_not_cost_a_cancelled_run_its_stored_end(autojump_clock):
+    @on(Start)
+    async def tidy(ctx):
+        with trio.CancelScope(shield=True):
+            await trio.sleep(100)
+
+    async with network_of(tidy, store=WaitingStore()).run() as plane:
+        with trio.move_on_after(1):
+            await plane.execute(Start(), context_id="chat")
+        assert names((await plane.history("chat").context()).events) == ["start", CANCELLED]
+
+
+async def test_if_the_store_cannot_say_whether_an_id_is_used_the_start_interrupts_nothing(autojump_clock):
+    class Unreadable(WaitingStore):
+        async def read_run(self, key, run_id):
+            raise OSError
+
+    async with network_of(sleeper, store=Unreadable()).run() as plane:
+        live = await plane.start(Start(5), context_id="chat")
+        with pytest.raises(RunFailedError, match="store-error"):
+            await plane.start(Start(), context_id="chat", run_id="mine", on_busy="interrupt")
+        assert (await live.wait()).status == "completed"

@@ -245,3 +245,12 @@ async def test_agents_see_the_context_variables_of_the_caller_that_started_the_r
         variable.set("publisher")
         await run.publish(Note())
     assert seen == ["caller"] * 3
+
+
+async def test_an_agent_that_drains_its_own_plane_is_cancelled_with_the_rest(autojump_clock, store):
+    @on(Start)
+    async def drainer(ctx):
+        await plane.drain(5)
+
+    async with network_of(drainer, store=store).run() as plane:
+        assert (await (await plane.start(Start())).wait()).reason == "drained"

@@ -124,3 +124,26 @@ def test_the_mermaid_diagram():
 def test_names_stay_text_in_the_diagram():
     diagram = network_of(on(Start, id='x"] --> <b>')(talker.logic)).to_mermaid()
     assert 'a0["x#34;#93; --#62; #60;b#62;"]' in diagram
+
+
+async def test_an_outside_payload_must_fit_the_networks_class_for_its_name():
+    @event("start")
+    class Impostor(msgspec.Struct):
+        n: str
+
+    async with network_of(finisher).run() as plane:
+        with pytest.raises(EventValidationError, match=r"\$\.n"):
+            await plane.start(Impostor("one"))
+
+
+async def test_an_async_predicate_is_refused():
+    async def never(envelope):
+        return False
+
+    with pytest.raises(ArgumentError, match="plain function"):
+        AgentNetwork.setup(lambda net: net.ends_on(Done, when=never))
+    async with network_of().run() as plane:
+        with pytest.raises(ArgumentError, match="plain function"):
+            plane.subscribe("main", where=never)
+        with pytest.raises(ArgumentError, match="plain function"):
+            await plane.publish_and_await(Note(), Done, where=never, run_id="r", context_id="c")
