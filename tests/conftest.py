@@ -3,6 +3,8 @@ import pytest
 from m4trix_trio.stores import MemoryStore
 from tests.kit import WaitingStore
 
+pytest.register_assert_rewrite("tests.properties.lockstep")
+
 
 @pytest.fixture(params=[MemoryStore, WaitingStore], ids=["memory", "waiting"])
 def store(request):

@@ -1,0 +1,246 @@
+"""The rules of a run, stated a second time: pure, synchronous, and sharing no code with the runtime.
+
+A `Run` has no tasks and no clock. Tell it what each agent or outsider does, in any order, and it says
+what must follow. The property tests drive the real plane and this model in step. The numbers are
+those of the guarantees in `docs/semantics.md`.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Literal
+
+#: What became of an emit or a publish. "ended" is an ignored emit, or a publish that raises `RunEndedError`.
+Fate = Literal["admitted", "waiting", "over-limit", "ended"]
+
+
+@dataclass(frozen=True)
+class Event:
+    name: str
+    value: object = None
+    channels: Collection[str] = ("main",)
+    transient: bool = False
+    correlation: object = None
+    depth: int = 0
+
+    @property
+    def is_lifecycle(self) -> bool:
+        return self.name.startswith("m4trix:")
+
+
+@dataclass(frozen=True)
+class Agent:
+    channels: Collection[str] = ("main",)
+    #: Empty for a catch-all agent.
+    listens_to: Collection[str] = ()
+
+    def hears(self, event: Event) -> bool:
+        """G2: once, on however many channels, and never a lifecycle event."""
+        wanted = not self.listens_to or event.name in self.listens_to
+        return wanted and not event.is_lifecycle and any(channel in self.channels for channel in event.channels)
+
+
+@dataclass(frozen=True)
+class Network:
+    agents: Mapping[str, Agent]
+    ends_on: Callable[[Event], bool] = lambda event: False
+    on_agent_error: Literal["fail", "continue"] = "fail"
+    capacity: float = 16
+    max_depth: float = 25
+    max_events: float = 1000
+    max_tokens: float = math.inf
+    max_cost_usd: float = math.inf
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: Literal["completed", "failed", "cancelled"]
+    kind: str | None = None
+    limit: str | None = None
+    #: The agent that completed the run. Its invocation alone is not cancelled.
+    spared: str | None = None
+
+
+@dataclass
+class Mailbox:
+    #: The event being handled, which takes no room.
+    current: Event | None = None
+    queue: list[Event] = field(default_factory=list)
+    made_invalid_emit: bool = False
+
+
+@dataclass(eq=False)
+class Publish:
+    event: Event
+    fate: Fate = "waiting"
+    #: It will never be admitted, but it keeps its place in line until it is withdrawn.
+    cancelled: bool = False
+
+
+@dataclass(eq=False)
+class Request:
+    """Give it to the request's event as the `correlation`."""
+
+    accepts: Callable[[Event], bool]
+    reply: Event | None = None
+    #: From the request's admission until the reply, the run's end, or the asker giving up.
+    waiting: bool = False
+
+
+class Run:
+    def __init__(self, network: Network, start: Event) -> None:
+        self.network = network
+        #: G1: every admitted event. Readers get this, and history has its durable part.
+        self.order: list[Event] = []
+        self.mailboxes = {name: Mailbox() for name in network.agents}
+        self.line: list[Publish] = []
+        self.ending: Ending | None = None
+        self.dropped = 0
+        self.tokens = 0
+        self.cost = Fraction(0)
+        self._asked: list[Request] = []
+        self._admit(start)
+
+    @property
+    def idle(self) -> bool:
+        return all(mailbox.current is None for mailbox in self.mailboxes.values())
+
+    # What an agent does while it handles its current event
+
+    def emit(self, agent: str, event: Event) -> Fate:
+        """G7: it never waits. G11: it inherits its trigger's correlation. G12: it is one hop deeper."""
+        if self.ending:
+            return "ended"
+        trigger = self._trigger(agent)
+        return self._admit(
+            replace(event, depth=trigger.depth + 1, correlation=event.correlation or trigger.correlation), agent
+        )
+
+    def emit_invalid(self, agent: str) -> None:
+        """G17: the agent's error, caught or not: at once, or on return under "continue"."""
+        if self.network.on_agent_error == "fail":
+            self.end(Ending("failed", "invalid-emit"))
+        self.mailboxes[agent].made_invalid_emit = True
+
+    def complete(self, agent: str) -> None:
+        self.end(Ending("completed", spared=agent))
+
+    def fail(self) -> None:
+        self.end(Ending("failed", "agent-error"))
+
+    def report_usage(self, tokens: int = 0, cost_usd: float = 0) -> None:
+        """G12: a report counts first, even after the end, and then fails the run."""
+        self.tokens += tokens
+        self.cost += Fraction(str(cost_usd))
+        if self.tokens > self.network.max_tokens:
+            self.end(Ending("failed", "limit-exceeded", "tokens"))
+        elif float(self.cost) > self.network.max_cost_usd:
+            self.end(Ending("failed", "limit-exceeded", "cost"))
+
+    def leave(self, agent: str, *, raised: bool = False) -> None:
+        """The invocation returns or raises. G2: only then does the agent get its next event."""
+        if raised and self.network.on_agent_error == "fail":
+            self.fail()
+        if self.ending:
+            return
+        mailbox, trigger = self.mailboxes[agent], self._trigger(agent)
+        if raised or mailbox.made_invalid_emit:
+            self._admit(Event("m4trix:agent.error", agent, (), correlation=trigger.correlation, depth=trigger.depth))
+        self.mailboxes[agent] = Mailbox(mailbox.queue[0] if mailbox.queue else None, mailbox.queue[1:])
+        self._serve_line()
+
+    # What happens from outside
+
+    def publish(self, event: Event) -> Publish:
+        """G6: a durable event waits for room, unless it is a reply that someone awaits."""
+        publish = Publish(event)
+        if self.ending:
+            publish.fate = "ended"
+        elif event.transient or self._answers(event) or self._has_room(event, self.line):
+            publish.fate = self._admit(event)
+        else:
+            self.line.append(publish)
+        return publish
+
+    def withdraw(self, publish: Publish) -> None:
+        """G6: cancelled while it waited, it published nothing."""
+        if publish in self.line:
+            self.line.remove(publish)
+            self._serve_line()
+
+    def end(self, ending: Ending) -> None:
+        """G13: the first ending wins, unless earlier events cannot be stored."""
+        if self.ending is None or ending.kind == "store-error":
+            self.ending = ending
+        self.mailboxes = {name: Mailbox() for name in self.mailboxes}
+        for request in self._asked:
+            request.waiting = False
+        while self.line:
+            self.line.pop().fate = "ended"
+
+    # The rules
+
+    def _admit(self, event: Event, by: str | None = None) -> Fate:
+        if limit := self._limit_passed_by(event):
+            self.end(Ending("failed", "limit-exceeded", limit))
+            return "over-limit"
+        self.order.append(event)
+        if isinstance(request := event.correlation, Request):
+            if request not in self._asked:
+                self._asked.append(request)
+                request.waiting = True
+            elif self._answers(event):
+                request.reply, request.waiting = event, False
+        if self.network.ends_on(event):
+            self.end(Ending("completed", spared=by))
+        for name in self._targets(event):
+            self._put(self.mailboxes[name], event)
+        return "admitted"
+
+    def _limit_passed_by(self, event: Event) -> str | None:
+        """G12: transient and lifecycle events do not count toward `max_events`."""
+        if event.depth > self.network.max_depth:
+            return "depth"
+        counted = [each for each in [*self.order, event] if not each.transient and not each.is_lifecycle]
+        return "events" if len(counted) > self.network.max_events else None
+
+    def _put(self, mailbox: Mailbox, event: Event) -> None:
+        """G8: in a full mailbox a transient event replaces the oldest transient one, which may be itself."""
+        if mailbox.current is None:
+            mailbox.current = event
+            return
+        mailbox.queue.append(event)
+        if event.transient and len(mailbox.queue) > self.network.capacity:
+            del mailbox.queue[[each.transient for each in mailbox.queue].index(True)]
+            self.dropped += 1
+
+    def _targets(self, event: Event) -> set[str]:
+        """G13: a terminal event reaches no mailbox."""
+        hearers = {name for name, agent in self.network.agents.items() if agent.hears(event)}
+        return set() if self.network.ends_on(event) else hearers
+
+    def _has_room(self, event: Event, ahead: list[Publish]) -> bool:
+        """G6: in all its mailboxes at once, and not before anyone who came earlier for one of them."""
+        targets = self._targets(event)
+        if any(targets & self._targets(other.event) for other in ahead):
+            return False
+        return all(len(self.mailboxes[name].queue) < self.network.capacity for name in targets)
+
+    def _serve_line(self) -> None:
+        for publish in list(self.line):
+            if publish in self.line and not publish.cancelled:
+                place = self.line.index(publish)
+                if self._has_room(publish.event, self.line[:place]):
+                    self.line.pop(place)
+                    publish.fate = self._admit(publish.event)
+
+    def _answers(self, event: Event) -> bool:
+        """G11: the first later event with the request's id that the asker accepts."""
+        request = event.correlation
+        return isinstance(request, Request) and request.waiting and request.accepts(event)
+
+    def _trigger(self, agent: str) -> Event:
+        if (event := self.mailboxes[agent].current) is None:
+            raise ValueError(f'Agent "{agent}" is idle, so it can do nothing.')
+        return event

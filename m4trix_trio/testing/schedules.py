@@ -1,0 +1,113 @@
+"""Running a scenario under many schedules, on a virtual clock."""
+
+import inspect
+import random
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import trio
+import trio.testing
+
+from ..core import checks
+from ..core.errors import ArgumentError, M4trixError
+from .waits import describe_waits
+
+#: The virtual clock jumps to the next deadline, so it gets this far only if there is no other.
+_HORIZON_SECONDS = 1e9
+#: While a worker thread is busy, the virtual clock stands still for up to this much real time.
+_THREAD_PATIENCE_SECONDS = 10
+MAX_STEPS = 1_000_000
+
+
+class StuckError(M4trixError, AssertionError):
+    """The scenario can never finish. The message says what each task is waiting for."""
+
+
+def explore(
+    async_fn: Callable[[], Awaitable[object]], *, schedules: int | None = None, seed: int | None = None
+) -> None:
+    """Run a scenario on a virtual clock under 100 schedules, or `schedules`, and raise its first failure.
+
+    The failure has a note with its seed. `explore(async_fn, seed=that)` runs that one schedule again; with
+    `schedules` too, it is the first of them. The seed also seeds the `random` module. A scenario that can never
+    finish raises `StuckError`. Call this outside `trio.run`, and from one thread at a time.
+    """
+    if inspect.iscoroutine(async_fn):
+        async_fn.close()
+    checks.function("The scenario", async_fn)
+    if schedules is None:
+        schedules = 100 if seed is None else 1
+    if type(schedules) is not int or schedules < 1:
+        raise checks.refuse("schedules", "a whole number of at least 1", schedules)
+    if seed is not None and type(seed) is not int:
+        raise checks.refuse("seed", "a whole number", seed)
+    if trio.lowlevel.in_trio_run():
+        raise ArgumentError("explore() calls trio.run itself. Call it from a plain `def` test.")
+    for each in range(seed or 0, (seed or 0) + schedules):
+        try:
+            with _seeded(each):
+                _Schedule().run(async_fn)
+        except BaseException as error:
+            name = getattr(async_fn, "__name__", "scenario")
+            error.add_note(f"Found with seed={each}. To replay it: explore({name}, seed={each})")
+            raise
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """The only place that touches Trio's private names."""
+    scheduler: Any = trio._core._run
+    before = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate(), random.getstate()
+    scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
+    scheduler._r.seed(seed)
+    random.seed(f"scenario {seed}")
+    try:
+        yield
+    finally:
+        scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before[0]
+        scheduler._r.setstate(before[1])
+        random.setstate(before[2])
+
+
+class _Schedule(trio.abc.Instrument):
+    def __init__(self) -> None:
+        self._clock = trio.testing.MockClock(autojump_threshold=0)
+        self._patience = trio.CancelScope(deadline=_HORIZON_SECONDS)
+        self._steps = 0
+        self._stuck: StuckError | None = None
+
+    def run(self, async_fn: Callable[[], Awaitable[object]]) -> None:
+        try:
+            trio.run(self._main, async_fn, clock=self._clock, instruments=[self])
+        except BaseException as error:
+            if self._stuck is None or isinstance(error, KeyboardInterrupt):
+                raise
+        if self._stuck is not None:
+            raise self._stuck
+
+    def after_task_step(self, task: trio.lowlevel.Task) -> None:
+        self._steps += 1
+        if self._steps == MAX_STEPS:
+            self._patience.cancel()
+        threshold = _THREAD_PATIENCE_SECONDS if trio.testing.active_thread_count() else 0
+        if threshold != self._clock.autojump_threshold:
+            self._clock.autojump_threshold = threshold
+
+    async def _main(self, async_fn: Callable[[], Awaitable[object]]) -> None:
+        with trio.CancelScope() as scope:
+            trio.lowlevel.spawn_system_task(self._watch, trio.lowlevel.current_task(), scope)
+            await async_fn()
+
+    async def _watch(self, scenario: trio.lowlevel.Task, scope: trio.CancelScope) -> None:
+        with self._patience:
+            await trio.sleep_forever()
+        why = f"is still going after {MAX_STEPS:,} steps" if self._steps >= MAX_STEPS else "can never go on"
+        self._stuck = StuckError("\n  ".join([f"The scenario {why}:", *describe_waits(scenario)]))
+        scope.cancel()
+        await trio.sleep(_HORIZON_SECONDS)
+        # A shield has kept it waiting. Only an error from the clock makes `trio.run` give up on its tasks.
+        self._clock.deadline_to_sleep_time = self._give_up  # type: ignore[method-assign]
+
+    def _give_up(self, deadline: float) -> float:
+        raise StuckError

@@ -1,0 +1,60 @@
+"""Saying what each task of a stuck scenario is waiting for."""
+
+import linecache
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import trio
+
+from ..core.events import listed
+from ..runtime.cap import Cap
+from ..runtime.door import Door
+from ..runtime.live import LiveRun
+from ..runtime.readers import Reader
+from ..runtime.registry import Registry
+from ..runtime.replies import Request
+from ..runtime.stream import RunStream
+from ..runtime.worker import Worker
+from ..runtime.writer import Writer
+
+#: What it means to be suspended in each of the runtime's functions, given that function's locals.
+_REASONS: dict[CodeType, Callable[[dict[str, Any]], str]] = {
+    Worker.serve.__code__: lambda _: "its next event",
+    Cap.acquire.__code__: lambda _: "a permit of its concurrency cap",
+    Request.wait.__code__: lambda local: (
+        f'the reply {listed(local["self"].expectation.specs.values())} to its request "{local["self"].route.name}"'
+    ),
+    Door.wait.__code__: lambda local: f'room in a mailbox for "{local["ticket"].route.name}"',
+    RunStream.caught_up.__code__: lambda _: "the stream's reader to catch up",
+    Reader.__anext__.__code__: lambda _: "the next event of a reader",
+    Writer.wait.__code__: lambda _: "the store",
+    LiveRun.hold.__code__: lambda local: f"the end of run {local['self'].id!r}",
+    LiveRun.finished.__code__: lambda local: f"the end of run {local['self'].id!r}",
+    Registry.take_turn.__code__: lambda local: f"its turn in context {local['key'].context_id!r}",
+    Registry.close.__code__: lambda _: "the plane's runs to end",
+}
+_LIBRARIES = ("trio", "m4trix_trio", "contextlib")
+
+
+def describe_waits(task: trio.lowlevel.Task, owner: str | None = None) -> Iterator[str]:
+    """A line for this task and each one under it, but for those that only hold a run for someone else."""
+    reason, place, who = None, "", f"a task of {owner}" if owner else None
+    for frame, line in task.iter_await_frames():
+        if frame.f_code is Worker.serve.__code__:
+            worker = frame.f_locals["self"]
+            who = owner = f'agent "{worker.agent.id}" in run {worker.run.id!r}'
+        if frame.f_code in _REASONS:
+            reason = _REASONS[frame.f_code](frame.f_locals)
+        elif _is_users(frame):
+            source = linecache.getline(frame.f_code.co_filename, line).strip()
+            reason, place = None, f" at {frame.f_code.co_filename}:{line}: {source}"
+            who = who or f"task {frame.f_code.co_name}"
+    if who is not None:
+        yield f"{who} waits{f' for {reason}' if reason else ''}{place}"
+    for nursery in task.child_nurseries:
+        yield from sorted(line for child in nursery.child_tasks for line in describe_waits(child, owner))
+
+
+def _is_users(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
