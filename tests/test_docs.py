@@ -30,3 +30,13 @@ def test_a_pages_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)$", linked.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_each_guarantee_has_an_example_and_names_tests_that_exist():
+    tests = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
+    sections = re.split(r"^### G", (ROOT / "docs/semantics.md").read_text(encoding="utf-8"), flags=re.MULTILINE)[1:]
+    assert [int(section.split()[0]) for section in sections] == list(range(1, 21))
+    for section in sections:
+        named = re.findall(r"`(test_\w+)`", section)
+        assert (bool(named), "```python" in section) == (True, True)
+        assert [name for name in named if f"def {name}(" not in tests] == []

@@ -97,8 +97,8 @@ class RunPlan:
     @classmethod
     def make(cls, c):
         limits = {
-            "max_depth": c.pick(4, 4, 6, 2, 0),
-            "max_events": c.pick(30, 30, 30, 12, 5, 1),
+            "max_depth": c.pick(4, 4, 4, 6, 6, 8, 2, 0),
+            "max_events": c.pick(*[40] * 8, 12, 12, 5, 1),
             "max_tokens": c.pick(math.inf, 9, 4),
             "max_cost_usd": c.pick(math.inf, 0.3, 0.1),
             "max_duration": c.pick(*[math.inf] * 5, 3),
