@@ -124,7 +124,8 @@ def caught(copy, file="", old="", new=""):
     if file:
         source = copy / "m4trix_trio" / file
         source.write_text(source.read_text().replace(old, new))
-    command = [sys.executable, "-B", "-m", "pytest", "-x", "-q", "--tb=no", "tests/properties"]
+    command = [sys.executable, "-B", "-m", "pytest", "-x", "-q", "--tb=no"]
+    command += sorted(map(str, copy.glob("tests/properties/test_*.py")), reverse=True)  # the runs come first
     environment = {"M4TRIX_CASES": "5000", **os.environ, "M4TRIX_NO_SHRINK": "1", "PYTHONPATH": str(copy)}
     result = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True, timeout=SECONDS_EACH)
     if result.returncode not in (0, 1):
