@@ -7,8 +7,21 @@ import msgspec
 import trio
 
 import harness
-from harness import CONSUMERS, IN_FLIGHT, TEXT, YIELD_EVERY, Meter, Tally
-from m4trix_trio import Agent, AgentNetwork, Context, NetworkSetup, Plane, agent, event
+from harness import CONSUMERS, IN_FLIGHT, TEXT, VARIANT, YIELD_EVERY, Meter, Tally
+from m4trix_trio import (
+    Agent,
+    AgentNetwork,
+    Context,
+    ContextFold,
+    ContextView,
+    NetworkSetup,
+    Plane,
+    Segment,
+    SegmentedFold,
+    agent,
+    event,
+    strategies,
+)
 
 
 class Msg(msgspec.Struct, frozen=True):
@@ -200,6 +213,75 @@ async def parked_runs(n: int, meter: Meter) -> None:
         released.set()
 
 
+async def chat(n: int, meter: Meter, assistant: Agent) -> None:
+    async with network_of(assistant).run() as plane:
+
+        async def turn(t: int) -> int:
+            return (await plane.execute(Begin(2 * t, TEXT, True), context_id="chat")).result(Done).i + 1
+
+        await harness.time_turns(n, meter, turn)
+
+
+async def long_chat(n: int, meter: Meter) -> None:
+    """The conversation is a tuple, which readers share, or with the variant "list" one that each gets a copy of."""
+    if VARIANT == "list":
+        messages = ContextFold("messages", initial=list, state=list[Msg])
+        messages.on(Begin | Done)(lambda state, envelope: [*state, envelope.payload])
+    else:
+        messages = ContextFold("messages", initial=tuple, state=tuple[Msg, ...])
+        messages.on(Begin | Done)(lambda state, envelope: (*state, envelope.payload))
+
+    @agent(folds=[messages])
+    async def assistant(ctx: Context[Begin, Done]) -> None:
+        ctx.emit(Done(len(await ctx.read(messages)), TEXT, False))
+
+    await chat(n, meter, assistant)
+
+
+def conversation() -> SegmentedFold[Msg, int]:
+    """A segment for each turn, which its answer replaces. The summary is how many turns are gone."""
+    turns = SegmentedFold("turns", data=Msg, summary=int)
+    turns.open(Begin)(lambda envelope: Segment(str(envelope.payload.i), Msg(envelope.payload.i, TEXT, True)))
+    turns.attach(Done, to=lambda envelope: str(envelope.payload.i - 1))(lambda data, _: Msg(data.i, TEXT, False))
+    return turns
+
+
+async def compacted_chat(n: int, meter: Meter) -> None:
+    """long-chat through a view, compacted about every 25 turns."""
+    turns = conversation()
+    view = ContextView(turns, strategies=[strategies.drop_oldest()], count=lambda _: 20)
+
+    @agent(folds=[turns])
+    async def assistant(ctx: Context[Begin, Done]) -> None:
+        result = await ctx.compact(
+            turns, view=view, budget=1000, summarize=lambda gone, older: (gone or 0) + len(older)
+        )
+        ctx.emit(Done(2 * ((result.state.summary or 0) + len(result.state.segments)) - 1, TEXT, False))
+
+    await chat(n, meter, assistant)
+
+
+async def cold_read(n: int, meter: Meter) -> None:
+    """The first read of a segmented fold, over a history of n events."""
+    turns = conversation()
+
+    @agent(folds=[turns])
+    async def assistant(ctx: Context[Ping, Begin | Done]) -> None:
+        for i in range(0, n, 2):
+            ctx.emit(Begin(i, TEXT, True))
+            ctx.emit(Done(i + 1, TEXT, True))
+        with meter.time(n):
+            state = await ctx.read(turns)
+        assert [segment.data.flag for segment in state.segments] == [False] * (n // 2)
+        ctx.complete()
+
+    def wire(net: NetworkSetup) -> None:
+        net.register_agent(assistant).subscribe("main").publish_to("main")
+
+    async with AgentNetwork.setup(wire, max_events=math.inf).run() as plane:
+        await plane.execute(Ping(0, TEXT, True))
+
+
 if __name__ == "__main__":
     harness.main(
         "m4trix_trio",
@@ -211,6 +293,9 @@ if __name__ == "__main__":
             "many-runs": many_runs,
             "token-stream": token_stream,
             "parked-runs": parked_runs,
+            "long-chat": long_chat,
+            "compacted-chat": compacted_chat,
+            "cold-read": cold_read,
         },
         trio.run,
     )

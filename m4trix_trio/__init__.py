@@ -14,11 +14,15 @@ from .core.errors import (
     ChannelError,
     ContextBusyError,
     ContextExpiredError,
+    ContextFoldDefinitionError,
     DuplicateRunError,
     EmitValidationError,
     EventDefinitionError,
     EventValidationError,
     FencedError,
+    FoldCompactionError,
+    FoldDecodeError,
+    FoldReadError,
     InvocationError,
     Issue,
     M4trixError,
@@ -48,6 +52,13 @@ from .core.outcome import Outcome
 from .core.principal import Principal
 from .core.secret import Secret
 from .core.usage import ModelUsage, Usage
+from .folds import strategies
+from .folds.cache import FoldCacheOptions
+from .folds.checkpoints import is_fold_checkpoint
+from .folds.compaction import Compaction
+from .folds.fold import ContextFold, Fold
+from .folds.segments import Segment, SegmentedFold, SegmentedState
+from .folds.views import ContextView, ViewResult
 from .runtime.handle import Run
 from .runtime.network import AgentNetwork
 from .runtime.options import RunOptions
@@ -70,9 +81,13 @@ __all__ = [
     "Binding",
     "Channel",
     "ChannelError",
+    "Compaction",
     "Context",
     "ContextBusyError",
     "ContextExpiredError",
+    "ContextFold",
+    "ContextFoldDefinitionError",
+    "ContextView",
     "DuplicateRunError",
     "EmitValidationError",
     "Envelope",
@@ -82,6 +97,11 @@ __all__ = [
     "EventStream",
     "EventValidationError",
     "FencedError",
+    "Fold",
+    "FoldCacheOptions",
+    "FoldCompactionError",
+    "FoldDecodeError",
+    "FoldReadError",
     "History",
     "InvocationError",
     "Issue",
@@ -114,16 +134,22 @@ __all__ = [
     "RunTimeoutError",
     "RunUnavailableError",
     "Secret",
+    "Segment",
+    "SegmentedFold",
+    "SegmentedState",
     "StoreTimeoutError",
     "StoredEvent",
     "SubscriberOverflowError",
     "UnknownRunError",
     "Usage",
+    "ViewResult",
     "WiringIssue",
     "WiringReport",
     "agent",
     "event",
+    "is_fold_checkpoint",
     "proxy",
     "stores",
+    "strategies",
     "transports",
 ]

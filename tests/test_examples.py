@@ -54,7 +54,9 @@ def test_the_survey_names_a_path_that_does_not_exist():
     )
 
 
-@pytest.mark.parametrize("workload", re.findall(r'"([a-z-]+)": Workload', (ROOT / "benchmarks/compare.py").read_text()))
+@pytest.mark.parametrize(
+    "workload", sorted(set(re.findall(r'Row\("(.*?)"', (ROOT / "benchmarks/compare.py").read_text())))
+)
 def test_our_benchmark_driver_passes_its_own_checks(workload):
     result = run("benchmarks/ours.py", workload, 200)
     assert (result.returncode, result.stderr) == (0, "")

@@ -7,6 +7,7 @@ import attrs
 
 from ..core.events import EventSpec
 from ..core.principal import Principal
+from ..folds.fold import Fold
 from .context import Context
 from .invoke import SoloRun
 from .resources import ResourceOptions
@@ -27,6 +28,7 @@ class Agent:
     #: By class, with the replies.
     emits: Mapping[type, EventSpec]
     replies: frozenset[type]
+    folds: tuple[Fold[Any], ...]
     concurrency: float
 
     def hears(self, name: str) -> bool:

@@ -1,9 +1,9 @@
 """What an invocation has, and what it can do."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from threading import get_ident
-from typing import Any, Generic, Never, NoReturn
+from typing import Any, Generic, Never, NoReturn, overload
 
 import msgspec
 import trio
@@ -13,6 +13,8 @@ from ..core import checks
 from ..core.envelope import Envelope
 from ..core.errors import (
     AgentFailedError,
+    ArgumentError,
+    ContextFoldDefinitionError,
     EmitValidationError,
     EventValidationError,
     InvocationError,
@@ -20,6 +22,10 @@ from ..core.errors import (
 )
 from ..core.events import find_spec
 from ..core.principal import Principal
+from ..folds import compaction
+from ..folds.compaction import Compaction, Summarize
+from ..folds.fold import Fold
+from ..folds.views import ContextView, Strategy
 from ..stores import History
 from .host import REPLY_TIMEOUT, Expectation, Host
 
@@ -27,6 +33,8 @@ T = TypeVar("T")
 Trigger_co = TypeVar("Trigger_co", covariant=True, default=Any)
 Emits_contra = TypeVar("Emits_contra", contravariant=True, default=Never)
 Params_co = TypeVar("Params_co", covariant=True, default=None)
+
+_POLICY = {"view", "budget", "keep_tokens", "keep_from", "summarize"}
 
 
 class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], frozen=True, eq=False):
@@ -116,6 +124,45 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         """Wait until what was emitted is stored and, under `plane.stream`, until the reader has caught up."""
         await self._live_host("flush").flush()
 
+    async def read(self, fold: Fold[T]) -> T:
+        """Return the fold's state, with the trigger and everything that this invocation has emitted."""
+        state: T = (await self._fold_source("read", fold).read_fold(fold))[0]
+        return state
+
+    @overload
+    async def compact(self, fold: Fold[T], function: Callable[[T], T | Awaitable[T]], /) -> T: ...
+
+    @overload
+    async def compact(
+        self,
+        fold: Fold[T],
+        /,
+        *,
+        view: ContextView[T],
+        budget: float,
+        keep_tokens: float | None = None,
+        keep_from: Strategy | None = None,
+        summarize: Summarize | None = None,
+    ) -> Compaction[T]: ...
+
+    async def compact(self, fold: Fold[Any], function: Callable[[Any], Any] | None = None, /, **policy: Any) -> Any:
+        """Replace the fold's state for good, with a checkpoint that later reads start from.
+
+        `function`, plain or async, gets the state and returns the new one. The result is the state after that.
+
+        With `view` and `budget` instead, a segmented fold is compacted only if the view does not fit. It keeps the
+        newest segments within `keep_tokens` (half the budget), and at least those that `keep_from` keeps (the newest).
+        `summarize`, plain or async, gets the earlier summary and the older segments, and returns the new summary.
+        """
+        source = self._fold_source("compact", fold)
+        if function is not None and not policy:
+            return await compaction.compact(source, fold, function)
+        if function is not None or not {"view", "budget"} <= policy.keys() <= _POLICY:
+            raise ArgumentError(
+                "compact takes a function, or view= and budget= with keep_tokens=, keep_from=, summarize=."
+            )
+        return await compaction.compact_to_fit(source, fold, **policy)
+
     def complete(self) -> None:
         """End the run as completed, after what was already emitted. This invocation may still finish."""
         self._live_host("complete").complete()
@@ -152,6 +199,14 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         if self._host.active is not self or self._host.thread != get_ident():
             raise self._misuse(method)
         return self._host
+
+    def _fold_source(self, method: str, fold: Fold[Any]) -> Host:
+        host = self._live_host(method)
+        if fold not in host.agent.folds:
+            raise ContextFoldDefinitionError(
+                f'Agent "{host.agent.id}" has not declared {fold!r}. Add the fold to its folds= or .folds().'
+            )
+        return host
 
     def _misuse(self, method: str) -> InvocationError:
         if self._host.thread != get_ident():

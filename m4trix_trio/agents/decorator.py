@@ -8,6 +8,7 @@ from typing import Any, Never, NoReturn, overload
 
 from ..core.errors import AgentDefinitionError
 from ..core.events import members
+from ..folds.fold import Fold
 from .agent import Agent, Logic
 from .context import Context
 from .factory import AgentFactory, checked_logic, name_of
@@ -27,6 +28,7 @@ def agent(
     listens_to: Events | None = None,
     emits: Events | None = None,
     replies: Events = (),
+    folds: Iterable[Fold[Any]] = (),
     params: object = None,
     concurrency: float = math.inf,
     id: str | None = None,
@@ -40,6 +42,7 @@ def agent(
     listens_to: Events | None = None,
     emits: Events | None = None,
     replies: Events = (),
+    folds: Iterable[Fold[Any]] = (),
     params: object = None,
     concurrency: float = math.inf,
     id: str | None = None,
@@ -62,7 +65,7 @@ def agent(
         if emitted is not None and not set(answers) <= set(told):
             _agree(name, "replies=", told + answers, emitted)
 
-        factory: Any = AgentFactory().concurrency(concurrency).logic(logic)
+        factory: Any = AgentFactory().concurrency(concurrency).folds(*as_list(folds)).logic(logic)
         factory = factory.listens_to(*heard).emits(*answers, reply=True)
         factory = factory.emits(*(cls for cls in told if cls not in answers))
         if isinstance(params, type):  # a type whose fields all have defaults
@@ -74,6 +77,10 @@ def agent(
         return produced
 
     return produce if logic is None else produce(logic)
+
+
+def as_list(items: object) -> list[Any]:
+    return list(items) if isinstance(items, Iterable) else [items]
 
 
 def as_types(events: Events | None) -> list[Any] | None:

@@ -13,8 +13,9 @@ import attrs
 from typing_extensions import TypeForm, TypeVar
 
 from ..core import checks
-from ..core.errors import AgentDefinitionError, AgentParamsError, Issue
+from ..core.errors import AgentDefinitionError, AgentParamsError, ContextFoldDefinitionError, Issue
 from ..core.events import EventSpec, own_spec
+from ..folds.fold import Fold
 from .agent import Agent, Logic
 from .context import Context
 
@@ -37,6 +38,7 @@ class AgentFactory(Generic[Trigger, Emits, Params]):
     _listens_to: tuple[EventSpec, ...] = attrs.field(default=(), alias="_listens_to")
     _emits: tuple[EventSpec, ...] = attrs.field(default=(), alias="_emits")
     _replies: tuple[EventSpec, ...] = attrs.field(default=(), alias="_replies")
+    _folds: tuple[Fold[Any], ...] = attrs.field(default=(), alias="_folds")
     _params: Any = attrs.field(default=None, alias="_params")
     _concurrency: float = attrs.field(default=math.inf, alias="_concurrency")
     _logic: Logic | None = attrs.field(default=None, alias="_logic")
@@ -84,6 +86,20 @@ class AgentFactory(Generic[Trigger, Emits, Params]):
         """Set the type that `produce` checks its params against."""
         return self._with(_params=params_type)
 
+    def folds(self, *folds: Fold[Any]) -> AgentFactory[Trigger, Emits, Params]:
+        """Add folds that the agent reads."""
+        every = (*self._folds, *folds)
+        for fold in folds:
+            if not isinstance(fold, Fold):
+                raise ContextFoldDefinitionError(
+                    f"A {type(fold).__name__} is not a fold. For a view, declare its fold."
+                )
+        for fold in folds:
+            if sum(other.name == fold.name for other in every) > 1:
+                raise ContextFoldDefinitionError(f'An agent has two folds named "{fold.name}". Declare each once.')
+            fold.put_in_use()
+        return self._with(_folds=every)
+
     def concurrency(self, limit: float) -> AgentFactory[Trigger, Emits, Params]:
         """Cap the agent's invocations at once, over all runs of a network."""
         return self._with(_concurrency=checks.count("concurrency", limit))
@@ -110,6 +126,7 @@ class AgentFactory(Generic[Trigger, Emits, Params]):
             trigger_types=frozenset(spec.type for spec in self._listens_to),
             emits={spec.type: spec for spec in self._emits + self._replies},
             replies=frozenset(spec.type for spec in self._replies if spec not in self._emits),
+            folds=self._folds,
             concurrency=self._concurrency,
         )
 

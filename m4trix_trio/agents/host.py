@@ -11,6 +11,7 @@ from ..core.envelope import Envelope
 from ..core.errors import EmitValidationError
 from ..core.events import specs_by_name
 from ..core.principal import Principal
+from ..folds.compaction import FoldSource
 from ..stores import History
 from .resources import Resources
 
@@ -40,7 +41,7 @@ class Expectation:
         return reply if self.where is None or self.where(reply) else None
 
 
-class Host(Protocol):
+class Host(FoldSource, Protocol):
     """One agent in one run. `Context` has checked the arguments, the thread and the invocation."""
 
     agent: Agent

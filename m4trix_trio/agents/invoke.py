@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,11 +9,15 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from ..core import checks
+from ..core.calls import called
 from ..core.codec import MAX_EVENT_BYTES, Draft
-from ..core.envelope import Envelope, Meta, new_id, now_ms
+from ..core.envelope import Envelope, lone_envelope, new_id
 from ..core.errors import EmitValidationError, EventValidationError, ReplyTimeoutError
 from ..core.events import EventSpec, listed, outside_spec
 from ..core.principal import Principal
+from ..folds.cache import FoldCache, FoldCacheOptions
+from ..folds.fold import Fold
+from ..observe.log import DEFAULT_LOGGER, Log
 from ..stores import History, MemoryStore, StoreKey
 from .context import Context
 from .host import Expectation
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
 
 
 class SoloRun:
+    can_store = False
+
     def __init__(
         self,
         agent: Agent,
@@ -83,8 +88,7 @@ class SoloRun:
         answer = None
         if self._reply is not None:
             with trio.move_on_after(expectation.timeout):
-                given = self._reply(asked.payload)
-                answer = await given if inspect.isawaitable(given) else given
+                answer = await called(self._reply, asked.payload)
         if answer is not None and (reply := expectation.accept(self._envelope(answer))):
             return reply
         raise ReplyTimeoutError(
@@ -108,10 +112,13 @@ class SoloRun:
     def report_usage(self, figures: Mapping[str, Any], model: str | None) -> None:
         """There is no run to charge."""
 
-    def _envelope(self, payload: object) -> Envelope[Any]:
-        spec = outside_spec(payload)
-        return Envelope(spec.name, *spec.codec.encode(payload, self.max_event_bytes), self._meta())
+    async def read_fold(self, fold: Fold[Any]) -> tuple[Any, str]:
+        cache = FoldCache(self._store, FoldCacheOptions(), Log(DEFAULT_LOGGER))
+        return await cache.new_reader(fold, self._key, self._run_id).read()
 
-    def _meta(self) -> Meta:
+    def store_checkpoint(self, name: str, data: bytes) -> None:
+        raise AssertionError("can_store is False")
+
+    def _envelope(self, payload: object) -> Envelope[Any]:
         principal_id = self.principal.id if self.principal else None
-        return Meta(self._run_id, self._key.context_id, new_id(), now_ms(), 0, principal_id=principal_id)
+        return lone_envelope(outside_spec(payload), payload, self._run_id, self._key.context_id, principal_id)

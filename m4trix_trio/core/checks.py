@@ -69,6 +69,12 @@ def label(name: str, value: str) -> str:
     return value
 
 
+def instance(name: str, value: T, cls: type) -> T:
+    if isinstance(value, cls):
+        return value
+    raise refuse(name, f"a {cls.__name__}", value)
+
+
 def methods(name: str, value: T, *required: str) -> T:
     if isinstance(value, type) or not all(callable(getattr(value, method, None)) for method in required):
         raise refuse(name, f"an object with the methods {', '.join(required)}", value)

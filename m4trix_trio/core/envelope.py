@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
-from .codec import Copier, issue_from, to_json
+from .codec import MAX_EVENT_BYTES, Copier, issue_from, to_json
 from .errors import ArgumentError, EventValidationError
 from .events import EventSpec, spec_of
 
@@ -116,6 +116,14 @@ class Envelope(msgspec.Struct, Generic[T_co], frozen=True, eq=False, gc=False):
 
     def __repr__(self) -> str:
         return f"Envelope(name={self.name!r}, meta={self.meta!r}, payload={self.payload!r})"
+
+
+def lone_envelope(
+    spec: EventSpec, payload: object, run_id: str, context_id: str, principal_id: str | None = None
+) -> Envelope[Any]:
+    """Validate and wrap a payload that is in no network's run."""
+    meta = Meta(run_id, context_id, new_id(), now_ms(), 0, principal_id=principal_id)
+    return Envelope(spec.name, *spec.codec.encode(payload, MAX_EVENT_BYTES), meta)
 
 
 class _Copy(Envelope[Any], frozen=True, gc=True):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 if TYPE_CHECKING:
+    from .envelope import StoredEvent
     from .outcome import Outcome
 
 LimitName = Literal["depth", "events", "tokens", "cost"]
@@ -65,6 +66,10 @@ class AgentParamsError(ArgumentError):
         self.issues = list(issues)
 
 
+class ContextFoldDefinitionError(ArgumentError):
+    """A fold is incomplete or contradicts itself, or an agent reads one that it has not declared."""
+
+
 class ChannelError(ArgumentError):
     """A channel's name is malformed, taken or unknown."""
 
@@ -115,6 +120,30 @@ class ResourceError(M4trixError, LookupError):
 
 class AgentFailedError(M4trixError):
     """Stands for the text that an agent gave to `ctx.fail`."""
+
+
+class FoldReadError(M4trixError):
+    """A fold's state could not be made from history."""
+
+
+class FoldDecodeError(FoldReadError):
+    """A stored `event` no longer decodes as the class that the `fold` handles."""
+
+    def __init__(self, message: str, *, fold: str = "", event: StoredEvent | None = None) -> None:
+        super().__init__(message)
+        self.fold = fold
+        self.event = event
+
+
+class FoldCompactionError(M4trixError):
+    """A fold was not compacted, and nothing was stored."""
+
+    def __init__(
+        self, message: str, *, fold: str = "", reason: Literal["unsupported", "invalid-state"] = "unsupported"
+    ) -> None:
+        super().__init__(message)
+        self.fold = fold
+        self.reason = reason
 
 
 class RunLimitExceededError(M4trixError):

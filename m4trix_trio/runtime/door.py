@@ -14,9 +14,9 @@ import trio
 
 from ..core.codec import Draft
 from ..core.errors import RunLimitExceededError
+from ..core.scheduling import Alarm
 from ..wiring.routes import Route
 from ..wiring.setup import Binding
-from .scheduling import Alarm
 
 if TYPE_CHECKING:
     from .live import LiveRun

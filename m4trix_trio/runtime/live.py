@@ -27,6 +27,7 @@ from ..core.errors import ContextExpiredError, DuplicateRunError, RunEndedError
 from ..core.limits import Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
+from ..core.scheduling import Alarm, ungrouped
 from ..stores import ContextHold, StoreKey
 from ..stores.interface import duplicate_run
 from ..wiring.routes import Route
@@ -35,11 +36,12 @@ from . import endings
 from .endings import Ending
 from .readers import Audience
 from .rules import Rules
-from .scheduling import Alarm, ungrouped
 from .worker import Worker
 from .writer import Writer
 
 if TYPE_CHECKING:
+    from ..folds.fold import Fold
+    from ..folds.reader import FoldReader
     from .door import Door
     from .replies import Request
     from .services import Services
@@ -66,6 +68,7 @@ class LiveRun:
         "audience",
         "busy",
         "door",
+        "folds",
         "id",
         "key",
         "nursery",
@@ -108,6 +111,8 @@ class LiveRun:
         self.requests: dict[str | None, Request] = {}
         self.door: Door | None = None
         self.audience: Audience | None = None
+        #: The states of run-scoped folds.
+        self.folds: dict[Fold[Any], FoldReader] | None = None
         self.stream: RunStream | None = None
         #: Wakes the holder, or the caller that waits for this run's turn.
         self.alarm = Alarm()
@@ -343,7 +348,7 @@ class LiveRun:
     def _leave(self, outcome: Outcome) -> None:
         self.outcome = outcome
         self.workers.clear()
-        self._spared = self._append = None
+        self._spared = self._append = self.folds = None
         if self._hold is not None:
             self._hold.release()
             self._hold = None

@@ -12,6 +12,7 @@ from ..core.codec import MAX_EVENT_BYTES
 from ..core.errors import NetworkWiringError
 from ..core.limits import LimitOptions, Limits
 from ..core.terminal import TerminalEvent
+from ..folds.cache import FoldCacheOptions
 from ..observe.log import DEFAULT_LOGGER, Log, Logger
 from ..stores import MemoryStore, Store
 from ..stores.interface import checked_store
@@ -46,6 +47,7 @@ class AgentNetwork:
         logger: Logger | None = None,
         store: Store | None = None,
         transport: Transport | None = None,
+        fold_cache: FoldCacheOptions | None = None,
         ignore_warnings: Iterable[str] = (),
         max_event_bytes: float = MAX_EVENT_BYTES,
         store_timeout: float = 10.0,
@@ -64,6 +66,7 @@ class AgentNetwork:
             log=Log(DEFAULT_LOGGER if logger is None else checks.methods("logger", logger, "warning", "error")),
             store=MemoryStore() if store is None else checked_store(store),
             transport=checked_transport(transport),
+            fold_cache=checks.instance("fold_cache", fold_cache or FoldCacheOptions(), FoldCacheOptions),
             ignore_warnings=frozenset(checks.choice("A code to ignore", code, WARNING_CODES) for code in ignored),
             max_event_bytes=checks.count("max_event_bytes", max_event_bytes),
             store_timeout=checks.amount("store_timeout", store_timeout),
@@ -176,6 +179,11 @@ class AgentNetwork:
     def transport(self) -> Transport | None:
         """The `transport` option."""
         return self._options.transport
+
+    @property
+    def fold_cache_options(self) -> FoldCacheOptions:
+        """The `fold_cache` option, with defaults filled in."""
+        return self._options.fold_cache
 
     @property
     def logger(self) -> Logger:

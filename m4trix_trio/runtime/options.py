@@ -7,6 +7,7 @@ import attrs
 from ..core import checks
 from ..core.limits import LimitOptions, Limits
 from ..core.principal import Principal
+from ..folds.cache import FoldCacheOptions
 from ..observe.log import Log
 from ..stores import Store
 from ..transports import Transport
@@ -43,6 +44,7 @@ class NetworkOptions:
     log: Log
     store: Store
     transport: Transport | None
+    fold_cache: FoldCacheOptions
     ignore_warnings: frozenset[str]
     max_event_bytes: float
     store_timeout: float

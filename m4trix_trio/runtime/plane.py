@@ -17,6 +17,7 @@ from ..core.envelope import Envelope
 from ..core.limits import Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
+from ..core.scheduling import ungrouped
 from ..stores import History, Store, StoreKey
 from ..wiring.setup import MAIN, Channel
 from . import endings, handle
@@ -25,7 +26,6 @@ from .handle import Channels, Run
 from .live import LiveRun
 from .options import RunOptions
 from .readers import Audience
-from .scheduling import ungrouped
 from .services import Services
 from .stream import EventStream, RunStream
 

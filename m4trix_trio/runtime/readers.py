@@ -16,8 +16,8 @@ from trio.lowlevel import checkpoint_if_cancelled
 from ..agents.host import Predicate
 from ..core.envelope import Envelope
 from ..core.errors import ReaderBusyError, SubscriberOverflowError
+from ..core.scheduling import Alarm, Pacer
 from ..wiring.routes import Route
-from .scheduling import Alarm, Pacer
 
 MAX_BEHIND_EVENTS = 100_000
 MAX_BEHIND_BYTES = 128 * 1024 * 1024
@@ -115,7 +115,8 @@ class _ByRoute(dict[Route, list[Reader]]):
         self._by_channel = by_channel
 
     def __missing__(self, route: Route) -> list[Reader]:
-        self[route] = [reader for name in (*route.channels, None) for reader in self._by_channel.get(name, ())]
+        names = () if route.hidden else (*route.channels, None)
+        self[route] = [reader for name in names for reader in self._by_channel.get(name, ())]
         return self[route]
 
 

@@ -11,6 +11,7 @@ import trio
 
 from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ArgumentError
+from ..folds.checkpoints import is_fold_checkpoint
 from ..wiring.routes import Routes
 from .readers import Reader
 
@@ -37,7 +38,8 @@ class Replay(Reader):
 
     def begin_with(self, events: Sequence[StoredEvent], routes: Routes, after: int) -> None:
         """History can be ahead of delivery, so live events may still come from before the place `after`."""
-        self._stored = [event for event in reversed(events) if self.channel is None or self.channel in event.channels]
+        on_channel = (event for event in reversed(events) if self.channel is None or self.channel in event.channels)
+        self._stored = [event for event in on_channel if not is_fold_checkpoint(event)]
         self._routes = routes
         self._after = after
 

@@ -14,9 +14,9 @@ from ..agents.host import Expectation
 from ..core.envelope import Envelope
 from ..core.errors import ReplyTimeoutError
 from ..core.events import listed
+from ..core.scheduling import Alarm
 from ..wiring.routes import Route
 from ..wiring.setup import Binding
-from .scheduling import Alarm
 
 if TYPE_CHECKING:
     from .live import LiveRun

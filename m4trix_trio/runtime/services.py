@@ -9,6 +9,8 @@ import trio
 from ..agents.resources import Resources
 from ..core.codec import Draft
 from ..core.errors import InvocationError
+from ..core.scheduling import pacing_clock
+from ..folds.cache import FoldCache
 from ..stores import Store
 from ..stores.memory import never_waits
 from ..transports import Transport
@@ -18,7 +20,6 @@ from .cap import Cap
 from .hub import Hub
 from .options import NetworkOptions
 from .registry import Registry
-from .scheduling import pacing_clock
 
 
 class Services:
@@ -45,6 +46,7 @@ class Services:
         self.pacing_clock = pacing_clock()
         self.registry = Registry()
         self.hub = Hub(options, routes, transport, self.pacing_clock)
+        self.folds = FoldCache(store, options.fold_cache, options.log)
         self.dropped_events = 0
 
     def lifecycle(self, payload: object) -> tuple[Route, Draft]:

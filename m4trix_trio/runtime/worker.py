@@ -19,14 +19,15 @@ from ..core.envelope import Envelope, Meta
 from ..core.errors import EmitValidationError
 from ..core.lifecycle import AgentError
 from ..core.principal import Principal
+from ..core.scheduling import Alarm, Pacer
 from ..core.usage import read_report
+from ..folds.fold import Fold
 from ..stores import History
 from ..wiring.routes import Route
 from ..wiring.setup import Binding
 from . import endings
 from .mailbox import Mailbox
 from .replies import Request
-from .scheduling import Alarm, Pacer
 
 if TYPE_CHECKING:
     from .live import LiveRun
@@ -51,6 +52,7 @@ class Worker(Mailbox):
     )
 
     _trigger: Envelope[Any]
+    can_store = True
 
     def __init__(self, run: LiveRun, binding: Binding) -> None:
         services = run.services
@@ -201,6 +203,28 @@ class Worker(Mailbox):
         await self.run.settle()
         if self.run.stream is not None:
             await self.run.stream.caught_up()
+
+    async def read_fold(self, fold: Fold[Any]) -> tuple[Any, str]:
+        run, cache = self.run, self.run.services.folds
+        await run.settle()
+        if fold.scope == "run":
+            run.folds = run.folds or {}
+            if fold not in run.folds:
+                run.folds[fold] = cache.new_reader(fold, run.key, run.id)
+            return await run.folds[fold].read()
+        reader = cache.borrow(fold, run.key)
+        try:
+            return await reader.read()
+        finally:
+            cache.give_back(fold, run.key)
+
+    def store_checkpoint(self, name: str, data: bytes) -> None:
+        """It is no emit, so the agent that completed the run may still compact."""
+        if self.closed and not (self.scope.shield and self.run.error is None):
+            raise self.run.ended_error()
+        self.run.admit(
+            self.run.services.routes.checkpoint(name), (None, data, None), self._new_stamp(None, hops=0), self
+        )
 
     def complete(self) -> None:
         self.run.end(endings.completed_by(self.agent.id), by=self)

@@ -20,9 +20,9 @@ import trio
 
 from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ContextExpiredError, DuplicateRunError, FencedError, StoreTimeoutError
+from ..core.scheduling import Pacer, ungrouped
 from ..stores.interface import duplicate_run
 from ..wiring.routes import Route
-from .scheduling import Pacer, ungrouped
 
 if TYPE_CHECKING:
     from .live import LiveRun

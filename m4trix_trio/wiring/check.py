@@ -7,6 +7,7 @@ import attrs
 
 from ..core.errors import WiringIssue
 from ..core.events import EventSpec, listed
+from .fold_check import shared_fold_names
 from .routes import Route, Routes
 from .setup import MAIN, Binding, Channel, Wiring
 
@@ -17,6 +18,8 @@ WARNING_CODES = (
     "agent-unreachable",
     "terminal-event-not-emitted",
     "listens-to-terminal-event",
+    "fold-event-unpublished",
+    "fold-name-shared",
     "event-schema-mismatch",
     "event-not-storable",
 )
@@ -50,6 +53,8 @@ class _Check:
     def __init__(self, wiring: Wiring, routes: Routes) -> None:
         self.wiring = wiring
         self.routes = routes
+        self.emitted = {route.name for emitted in routes.emitted.values() for route in emitted.values()}
+        self.folded = {name for binding in wiring.bindings for fold in binding.agent.folds for name in fold.specs}
         #: The names that agents publish on each channel.
         self.published: dict[str, set[str]] = {name: set() for name in wiring.channels}
         for emitted in routes.emitted.values():
@@ -65,9 +70,10 @@ class _Check:
         for binding in self.wiring.bindings:
             yield from self.listening(binding)
             yield from self.emitting(binding)
-        emitted = {route.name for routes in self.routes.emitted.values() for route in routes.values()}
+            yield from self.folding(binding)
+        yield from shared_fold_names(self.wiring)
         for name in dict.fromkeys(terminal.spec.name for terminal in self.wiring.terminals):
-            if name not in emitted:
+            if name not in self.emitted:
                 message = f'No agent emits the terminal event "{name}", so only an outside publish ends a run with it.'
                 yield WiringIssue("terminal-event-not-emitted", message, event=name)
         definitions: dict[str, list[EventSpec]] = {}
@@ -139,7 +145,19 @@ class _Check:
 
     def is_consumed(self, route: Route) -> bool:
         proxies = (proxy for name in route.channels for proxy in self.wiring.channels[name].proxies)
-        return route.acts or any(proxy.direction != "inbound" for proxy in proxies)
+        is_folded = route.durable and route.name in self.folded
+        return route.acts or is_folded or any(proxy.direction != "inbound" for proxy in proxies)
+
+    def folding(self, binding: Binding) -> Iterator[WiringIssue]:
+        for fold in binding.agent.folds:
+            for name, spec in fold.specs.items():
+                arrives = name in self.emitted or any(
+                    self.can_arrive(name, each) for each in self.wiring.channels.values()
+                )
+                if spec.transient or not (arrives or spec.reserved):
+                    why = "is transient, so it is never stored" if spec.transient else "nothing publishes"
+                    message = f'Fold "{fold.name}" of agent "{binding.agent.id}" handles "{name}", which {why}.'
+                    yield WiringIssue("fold-event-unpublished", message, binding.agent.id, name)
 
     def schemas(self, name: str, specs: list[EventSpec]) -> Iterator[WiringIssue]:
         forms = [(spec.transient, spec.codec.shape.outline) for spec in specs]

@@ -14,7 +14,7 @@ from .setup import MAIN, Binding, Channel, Wiring
 class Route:
     """One event type on one set of channels, with all that admission asks about it at hand."""
 
-    __slots__ = ("acts", "channels", "codec", "counted", "durable", "listeners", "name", "spec", "terminals")
+    __slots__ = ("acts", "channels", "codec", "counted", "durable", "hidden", "listeners", "name", "spec", "terminals")
 
     def __init__(
         self,
@@ -35,6 +35,8 @@ class Route:
         self.durable = not spec.transient
         #: Whether it counts toward `max_events`.
         self.counted = self.durable and not spec.reserved
+        #: Stored, and given to no reader.
+        self.hidden = spec.reserved and not channels
 
 
 class Routes:
@@ -52,6 +54,7 @@ class Routes:
             binding: {cls: self._route(spec, binding.lands_on(spec.name)) for cls, spec in binding.agent.emits.items()}
             for binding in wiring.bindings
         }
+        self._checkpoints: dict[str, Route] = {}
         self._outside: dict[tuple[EventSpec, str | tuple[str, ...]], Route] = {}
 
     def outside(self, spec: EventSpec, channel: Channel | str | Sequence[Channel | str]) -> Route:
@@ -74,6 +77,11 @@ class Routes:
                 first if first in self._wired and spec not in self._wired else spec, channels
             )
         return self._outside[key]
+
+    def checkpoint(self, name: str) -> Route:
+        if name not in self._checkpoints:
+            self._checkpoints[name] = Route(EventSpec(dict, name), ())
+        return self._checkpoints[name]
 
     def channel_name(self, channel: Channel | str | None) -> str | None:
         return None if channel is None else self._wiring.channel(channel).name

@@ -147,6 +147,7 @@ class Wiring:
         for binding in self.bindings:
             yield from binding.agent.listens_to.values()
             yield from binding.agent.emits.values()
+            yield from (spec for fold in binding.agent.folds for spec in fold.specs.values() if not spec.reserved)
         yield from (terminal.spec for terminal in self.terminals)
 
 

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from m4trix_trio import AgentNetwork, ContextBusyError, DuplicateRunError, EventValidationError, RunCancelledError
-from m4trix_trio.runtime.scheduling import Alarm
+from m4trix_trio.core.scheduling import Alarm
 from tests.kit import (
     CANCELLED,
     COMPLETED,

@@ -1,0 +1,1 @@
+"""State derived from history: folds, segments, views, the cache and compaction."""
