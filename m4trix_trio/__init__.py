@@ -2,9 +2,15 @@
 
 from . import stores, transports
 from .agents.agent import Agent
+from .agents.aggregator import EventAggregator
 from .agents.context import Context
 from .agents.decorator import agent
 from .agents.factory import AgentFactory
+from .agents.joins import gather, join
+from .agents.tools.context import ToolContext
+from .agents.tools.mcp import mcp_tools
+from .agents.tools.tool import Tool, tool
+from .agents.tools.toolbox import Toolbox, ToolResult
 from .core.envelope import Envelope, Meta, StoredEvent
 from .core.errors import (
     AgentDefinitionError,
@@ -12,6 +18,7 @@ from .core.errors import (
     AgentParamsError,
     ArgumentError,
     ChannelError,
+    ConcurrencyDeadlockError,
     ContextBusyError,
     ContextExpiredError,
     ContextFoldDefinitionError,
@@ -26,6 +33,7 @@ from .core.errors import (
     InvocationError,
     Issue,
     M4trixError,
+    MissingExtraError,
     NetworkFrozenError,
     NetworkWiringError,
     NoResultError,
@@ -42,6 +50,13 @@ from .core.errors import (
     RunUnavailableError,
     StoreTimeoutError,
     SubscriberOverflowError,
+    ToolCallError,
+    ToolDefinitionError,
+    ToolError,
+    ToolExecutionError,
+    ToolInputError,
+    ToolOutputError,
+    ToolTimeoutError,
     UnknownRunError,
     WiringIssue,
 )
@@ -59,6 +74,8 @@ from .folds.compaction import Compaction
 from .folds.fold import ContextFold, Fold
 from .folds.segments import Segment, SegmentedFold, SegmentedState
 from .folds.views import ContextView, ViewResult
+from .observe.metrics import Metric
+from .observe.tracer import TracedInvocation, TracedRun, TracedToolCall, Tracer
 from .runtime.handle import Run
 from .runtime.network import AgentNetwork
 from .runtime.options import RunOptions
@@ -82,6 +99,7 @@ __all__ = [
     "Channel",
     "ChannelError",
     "Compaction",
+    "ConcurrencyDeadlockError",
     "Context",
     "ContextBusyError",
     "ContextExpiredError",
@@ -92,6 +110,7 @@ __all__ = [
     "EmitValidationError",
     "Envelope",
     "ErrorInfo",
+    "EventAggregator",
     "EventDefinitionError",
     "EventPage",
     "EventStream",
@@ -108,6 +127,8 @@ __all__ = [
     "Limits",
     "M4trixError",
     "Meta",
+    "Metric",
+    "MissingExtraError",
     "ModelUsage",
     "NetworkFrozenError",
     "NetworkSetup",
@@ -140,6 +161,21 @@ __all__ = [
     "StoreTimeoutError",
     "StoredEvent",
     "SubscriberOverflowError",
+    "Tool",
+    "ToolCallError",
+    "ToolContext",
+    "ToolDefinitionError",
+    "ToolError",
+    "ToolExecutionError",
+    "ToolInputError",
+    "ToolOutputError",
+    "ToolResult",
+    "ToolTimeoutError",
+    "Toolbox",
+    "TracedInvocation",
+    "TracedRun",
+    "TracedToolCall",
+    "Tracer",
     "UnknownRunError",
     "Usage",
     "ViewResult",
@@ -147,9 +183,13 @@ __all__ = [
     "WiringReport",
     "agent",
     "event",
+    "gather",
     "is_fold_checkpoint",
+    "join",
+    "mcp_tools",
     "proxy",
     "stores",
     "strategies",
+    "tool",
     "transports",
 ]

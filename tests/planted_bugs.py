@@ -48,7 +48,7 @@ BUGS = {
     "a write is tried only twice": ("runtime/writer.py", "(0.0, 0.010, 0.020)", "(0.0, 0.010)"),
     "a retried batch is stored twice": ("stores/memory.py", "context.position_of(events[-1].meta.event_id)", "None"),
     "two run ends": (
-        "runtime/live.py",
+        "runtime/holder.py",
         "                self._append(event)\n",
         "                self._append(event)\n" * 2,
     ),

@@ -1,5 +1,7 @@
 import os
 import re
+import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +11,12 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-def run(*arguments):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
+
+
+def run(*arguments, input=""):
     return subprocess.run(
-        [sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True
+        [sys.executable, *map(str, arguments)], cwd=ROOT, env=ENVIRONMENT, input=input, capture_output=True, text=True
     )
 
 
@@ -61,3 +65,54 @@ def test_our_benchmark_driver_passes_its_own_checks(workload):
     result = run("benchmarks/ours.py", workload, 200)
     assert (result.returncode, result.stderr) == (0, "")
     assert f'"workload": "{workload}"' in result.stdout
+
+
+def test_the_research_pipeline_reports_around_its_failing_branch():
+    result = run("examples/research.py")
+    assert result.stdout.splitlines() == [
+        "- A nursery waits for its tasks.",
+        "- Each run is a nursery.",
+        "Only these words were searched for: nursery.",
+        "The archive could not be reached.",
+    ]
+    assert (result.returncode, "archive is offline" in result.stderr) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("amount", "answer", "output"),
+    [
+        (40, "y\n", "Pay 40? [y/N]\nPaid 40.\n"),
+        (40, "", "Pay 40? [y/N]\nThe payment was declined.\n"),
+        (101, "", "The balance is only 100.\n"),
+    ],
+)
+def test_the_approval_comes_from_the_terminal(amount, answer, output):
+    result = run("examples/approval.py", amount, input=answer)
+    assert (result.returncode, result.stdout, result.stderr) == (0, output, "")
+
+
+def test_the_tcp_server_keeps_conversations_apart_and_outlives_bad_clients():
+    command = [sys.executable, "examples/tcp_server.py"]
+    with subprocess.Popen(command, cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as server:
+        try:
+            address = "127.0.0.1", int(server.stdout.readline().rpartition(b":")[2])
+
+            def said(*lines):
+                with socket.create_connection(address, timeout=30) as client, client.makefile("rb") as replies:
+                    return [client.sendall(line) or replies.readline() for line in lines]
+
+            with socket.create_connection(address, timeout=30) as vanishing:
+                vanishing.sendall(b"a " * 2000 + b"\n")
+            assert said(b"x" * 5000) == [b"error: a line may have 4096 bytes\n"]
+            assert said(b"to be\n", b"or not to\r\n") == [b"to:1 be:1 \n", b"or:1 not:1 to:2 \n"]
+            assert said(b"to\n") == [b"to:1 \n"]
+            server.send_signal(signal.SIGINT)
+            assert (server.wait(30), server.stderr.read()) == (0, b"")
+        finally:
+            server.kill()
+
+
+@pytest.mark.parametrize("example", ["research", "approval", "tcp_server", "survey"])
+def test_the_patterns_page_has_each_examples_own_diagram(example):
+    diagram = run(f"examples/{example}.py", "--graph").stdout
+    assert f"```mermaid\n{diagram}```" in (ROOT / "docs/patterns.md").read_text(encoding="utf-8")

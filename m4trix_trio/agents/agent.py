@@ -11,6 +11,7 @@ from ..folds.fold import Fold
 from .context import Context
 from .invoke import SoloRun
 from .resources import ResourceOptions
+from .tools.tool import Tool
 
 Logic = Callable[[Context[Any, Any, Any]], Awaitable[object]]
 
@@ -29,7 +30,22 @@ class Agent:
     emits: Mapping[type, EventSpec]
     replies: frozenset[type]
     folds: tuple[Fold[Any], ...]
+    tools: Mapping[str, Tool]
     concurrency: float
+    may_compact: bool = True
+
+    @property
+    def all_emits(self) -> dict[type, EventSpec]:
+        """Its own emits, and those of its tools."""
+        return {cls: spec for each in self._emitters for cls, spec in each.emits.items()}
+
+    def only_replies_with(self, cls: type) -> bool:
+        """Whether the agent and its tools emit this event only to answer requests."""
+        return all(cls in each.replies for each in self._emitters if cls in each.emits)
+
+    @property
+    def _emitters(self) -> "tuple[Agent | Tool, ...]":
+        return (self, *self.tools.values())
 
     def hears(self, name: str) -> bool:
         """Whether an event of this name triggers the agent."""
@@ -46,9 +62,9 @@ class Agent:
     ) -> list[Any]:
         """Run the agent once, outside any network, and return the payloads that it emitted, in order.
 
-        `history` is the payloads that its history holds. `reply`, plain or async, gets each request's
-        payload and returns the reply's. `complete()` and usage do nothing; `fail(error)` and an
-        invalid emit make this raise.
+        `history` is the payloads that its history holds. `reply`, plain or async, gets the payload of each request
+        or child run, and returns that of its reply or terminal event. `complete()` and usage do nothing;
+        `fail(error)` and an invalid emit make this raise.
         """
         return await SoloRun(self, principal, resources, reply).invoke(payload, history)
 

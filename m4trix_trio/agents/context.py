@@ -1,9 +1,9 @@
 """What an invocation has, and what it can do."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from threading import get_ident
-from typing import Any, Generic, Never, NoReturn, overload
+from typing import Any, Generic, Never, NoReturn, Unpack, overload
 
 import msgspec
 import trio
@@ -21,13 +21,18 @@ from ..core.errors import (
     RunEndedError,
 )
 from ..core.events import find_spec
+from ..core.limits import LimitOptions
+from ..core.outcome import Outcome
 from ..core.principal import Principal
+from ..core.scheduling import ungrouped
+from ..core.usage import UsageReport
 from ..folds import compaction
 from ..folds.compaction import Compaction, Summarize
 from ..folds.fold import Fold
 from ..folds.views import ContextView, Strategy
 from ..stores import History
 from .host import REPLY_TIMEOUT, Expectation, Host
+from .tools.toolbox import Toolbox
 
 T = TypeVar("T")
 Trigger_co = TypeVar("Trigger_co", covariant=True, default=Any)
@@ -64,6 +69,11 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         """The stored events of this run and its context."""
         return self._host.history
 
+    @property
+    def tools(self) -> Toolbox:
+        """The tools that the agent declares."""
+        return Toolbox(self, self._host)
+
     def resource(self, resource_type: TypeForm[T]) -> T:
         """Return the live object of this type that the plane was given."""
         resource: T = self._host.resources.get(resource_type)
@@ -90,7 +100,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
 
     def emit_raw(self, event_type: type[Emits_contra], data: object) -> None:
         """Emit an event made from JSON text, JSON bytes or plain values, such as a model's output."""
-        host = self._live_host("emit_raw")
+        host = self.live_host("emit_raw")
         if host.closed:
             return
         spec = host.agent.emits.get(event_type) if isinstance(event_type, type) else None
@@ -114,7 +124,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         """
         expectation = Expectation(reply_type, where, timeout)
         await trio.lowlevel.checkpoint_if_cancelled()
-        host = self._live_host("emit_and_await")
+        host = self.live_host("emit_and_await")
         if host.closed:
             await trio.lowlevel.checkpoint()
             raise RunEndedError("The run has ended, so the request was not published. Ask before you complete it.")
@@ -122,7 +132,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
 
     async def flush(self) -> None:
         """Wait until what was emitted is stored and, under `plane.stream`, until the reader has caught up."""
-        await self._live_host("flush").flush()
+        await self.live_host("flush").flush()
 
     async def read(self, fold: Fold[T]) -> T:
         """Return the fold's state, with the trigger and everything that this invocation has emitted."""
@@ -165,43 +175,66 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
 
     def complete(self) -> None:
         """End the run as completed, after what was already emitted. This invocation may still finish."""
-        self._live_host("complete").complete()
+        self.live_host("complete").complete()
 
     def fail(self, error: Exception | str) -> None:
         """End the run as failed, under either error policy. The error's text is public."""
         if not isinstance(error, Exception | str):
             raise checks.refuse("The error for ctx.fail", "an exception or a message", error)
-        self._live_host("fail").fail(AgentFailedError(error) if isinstance(error, str) else error)
+        self.live_host("fail").fail(AgentFailedError(error) if isinstance(error, str) else error)
 
-    def report_usage(
-        self,
-        *,
-        input_tokens: int | None = None,
-        output_tokens: int | None = None,
-        total_tokens: int | None = None,
-        cache_read_tokens: int | None = None,
-        cache_write_tokens: int | None = None,
-        cost_usd: float | None = None,
-        model: str | None = None,
-    ) -> None:
+    def report_usage(self, **report: Unpack[UsageReport]) -> None:
         """Add a model call to the run's usage. `total_tokens` defaults to input plus output."""
-        figures = {
-            "input_tokens": input_tokens,
-            "output_tokens": output_tokens,
-            "total_tokens": total_tokens,
-            "cache_read_tokens": cache_read_tokens,
-            "cache_write_tokens": cache_write_tokens,
-            "cost_usd": cost_usd,
-        }
-        self._live_host("report_usage").report_usage(figures, model)
+        if unknown := report.keys() - UsageReport.__annotations__.keys():
+            raise ArgumentError(
+                f"report_usage has no {min(unknown)}=. It takes {', '.join(UsageReport.__annotations__)}."
+            )
+        model = report.pop("model", None)
+        self.live_host("report_usage").report_usage(report, model)
 
-    def _live_host(self, method: str) -> Host:
+    async def execute(
+        self, payload: object, *, context_id: str | None = None, **limits: Unpack[LimitOptions]
+    ) -> Outcome:
+        """Run a child in this task, as `plane.execute` would, in a fresh context unless one is given.
+
+        It has this run's principal, and its limits unless they are given. Its usage counts here too, and its
+        depth goes on from this invocation's.
+        """
+        outcome = await self.live_host("execute").plan_child(payload, context_id, limits).execute(log_failure=False)
+        outcome.raise_for_status()
+        return outcome
+
+    async def execute_many(
+        self, payloads: Iterable[object], *, limit: float = 20, **limits: Unpack[LimitOptions]
+    ) -> list[Outcome]:
+        """Run a child for each payload, `limit` at a time, and return every outcome in order, failures included.
+
+        Every payload is checked before any child starts.
+        """
+        checks.count("limit", limit)
+        host = self.live_host("execute_many")
+        children = [host.plan_child(payload, None, limits) for payload in payloads]
+        pending, outcomes = enumerate(children), {}
+
+        async def lane() -> None:
+            for index, child in pending:
+                outcomes[index] = await child.execute(log_failure=True)
+
+        await trio.lowlevel.checkpoint_if_cancelled()
+        with ungrouped:
+            async with trio.open_nursery() as nursery:
+                for _ in range(int(min(limit, len(children)))):
+                    nursery.start_soon(lane)
+        return [outcomes[index] for index in range(len(children))]
+
+    def live_host(self, method: str) -> Host:
+        """Not for users: how tools and joins reach the run."""
         if self._host.active is not self or self._host.thread != get_ident():
             raise self._misuse(method)
         return self._host
 
     def _fold_source(self, method: str, fold: Fold[Any]) -> Host:
-        host = self._live_host(method)
+        host = self.live_host(method)
         if fold not in host.agent.folds:
             raise ContextFoldDefinitionError(
                 f'Agent "{host.agent.id}" has not declared {fold!r}. Add the fold to its folds= or .folds().'
@@ -213,7 +246,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
             problem = f"from a worker thread. Return the value to the agent, or use trio.from_thread to call {method}"
         else:
             problem = "after its invocation had returned. Await that work inside the agent"
-        return InvocationError(f'Agent "{self._host.agent.id}" called ctx.{method} {problem}.')
+        return InvocationError(f"{self._host.speaker} called ctx.{method} {problem}.")
 
     def _undeclared(self, cls: object) -> NoReturn:
         spec, class_name = find_spec(cls), getattr(cls, "__name__", type(cls).__name__)
@@ -228,10 +261,9 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         raise EventValidationError(problem, event_name=spec.name if spec else class_name, reason="undeclared")
 
     def _refusal(self, cause: EventValidationError) -> EmitValidationError:
-        agent_id = self._host.agent.id
-        message = f'Agent "{agent_id}" made an invalid emit. {cause}'
+        message = f"{self._host.speaker} made an invalid emit. {cause}"
         error = EmitValidationError(message, event_name=cause.event_name, reason=cause.reason, issues=cause.issues)
-        error.agent_id = agent_id
+        error.agent_id = self._host.agent.id
         self._host.refuse(error)
         return error
 

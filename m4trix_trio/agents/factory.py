@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import math
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Never
@@ -13,11 +13,13 @@ import attrs
 from typing_extensions import TypeForm, TypeVar
 
 from ..core import checks
-from ..core.errors import AgentDefinitionError, AgentParamsError, ContextFoldDefinitionError, Issue
+from ..core.errors import AgentDefinitionError, AgentParamsError, ContextFoldDefinitionError, Issue, ToolDefinitionError
 from ..core.events import EventSpec, own_spec
 from ..folds.fold import Fold
 from .agent import Agent, Logic
+from .annotations import name_of
 from .context import Context
+from .tools.tool import Tool
 
 Trigger = TypeVar("Trigger", default=Never)
 Emits = TypeVar("Emits", default=Never)
@@ -39,6 +41,7 @@ class AgentFactory(Generic[Trigger, Emits, Params]):
     _emits: tuple[EventSpec, ...] = attrs.field(default=(), alias="_emits")
     _replies: tuple[EventSpec, ...] = attrs.field(default=(), alias="_replies")
     _folds: tuple[Fold[Any], ...] = attrs.field(default=(), alias="_folds")
+    _tools: tuple[Tool, ...] = attrs.field(default=(), alias="_tools")
     _params: Any = attrs.field(default=None, alias="_params")
     _concurrency: float = attrs.field(default=math.inf, alias="_concurrency")
     _logic: Logic | None = attrs.field(default=None, alias="_logic")
@@ -100,6 +103,15 @@ class AgentFactory(Generic[Trigger, Emits, Params]):
             fold.put_in_use()
         return self._with(_folds=every)
 
+    def tools(self, *tools: Tool) -> AgentFactory[Trigger, Emits, Params]:
+        """Add tools that the agent may call. It need not declare their events."""
+        names = Counter(
+            checks.instance("Each of tools, made by @tool,", each, Tool).name for each in (*self._tools, *tools)
+        )
+        if repeated := [name for name, uses in names.items() if uses > 1]:
+            raise ToolDefinitionError(f'An agent has two tools named "{repeated[0]}". Give one another name=.')
+        return self._with(_tools=(*self._tools, *tools))
+
     def concurrency(self, limit: float) -> AgentFactory[Trigger, Emits, Params]:
         """Cap the agent's invocations at once, over all runs of a network."""
         return self._with(_concurrency=checks.count("concurrency", limit))
@@ -127,6 +139,7 @@ class AgentFactory(Generic[Trigger, Emits, Params]):
             emits={spec.type: spec for spec in self._emits + self._replies},
             replies=frozenset(spec.type for spec in self._replies if spec not in self._emits),
             folds=self._folds,
+            tools=MappingProxyType({each.name: each for each in self._tools}),
             concurrency=self._concurrency,
         )
 
@@ -142,12 +155,6 @@ class AgentFactory(Generic[Trigger, Emits, Params]):
 
     def _with(self, **changes: Any) -> AgentFactory[Any, Any, Any]:
         return attrs.evolve(self, **changes)
-
-
-def name_of(function: object) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__)
 
 
 def checked_logic(function: Logic) -> Logic:

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ..core import checks
 from ..core.codec import Draft
-from ..core.envelope import Envelope
+from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import EmitValidationError
 from ..core.events import specs_by_name
+from ..core.outcome import Outcome
 from ..core.principal import Principal
 from ..folds.compaction import FoldSource
+from ..observe.observer import RunTrace
 from ..stores import History
 from .resources import Resources
 
@@ -41,12 +43,24 @@ class Expectation:
         return reply if self.where is None or self.where(reply) else None
 
 
+class Memo(Protocol):
+    """What a join keeps between its invocations in one run."""
+
+    def lacking(self) -> str:
+        """A public sentence on what it is still waiting for, or nothing."""
+
+
+class PlannedChild(Protocol):
+    async def execute(self, *, log_failure: bool) -> Outcome: ...
+
+
 class Host(FoldSource, Protocol):
     """One agent in one run. `Context` has checked the arguments, the thread and the invocation."""
 
     agent: Agent
     #: For each class that the agent may emit, something with a `codec` that `publish` takes.
     outlets: Mapping[type, Any]
+    memo: Memo | None
     thread: int
     max_event_bytes: float
     #: The run has ended, so emits are ignored.
@@ -64,6 +78,25 @@ class Host(FoldSource, Protocol):
 
     @property
     def history(self) -> History: ...
+
+    @property
+    def speaker(self) -> str:
+        """Who an error message should name."""
+
+    @property
+    def tool_outlets(self) -> Mapping[type, Any]:
+        """`outlets`, with those of the agent's tools."""
+
+    @property
+    def trace(self) -> RunTrace | None: ...
+
+    def hears(self, event: StoredEvent) -> bool:
+        """Whether this event of the run's history was one of the agent's triggers."""
+
+    def log(self, what: str, error: BaseException | None = None) -> None: ...
+
+    def plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> PlannedChild:
+        """Check a child run without starting it."""
 
     def publish(self, outlet: Any, draft: Draft) -> None: ...
 

@@ -6,21 +6,25 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import trio
 
 from ..core import checks
 from ..core.calls import called
 from ..core.codec import MAX_EVENT_BYTES, Draft
-from ..core.envelope import Envelope, lone_envelope, new_id
-from ..core.errors import EmitValidationError, EventValidationError, ReplyTimeoutError
+from ..core.envelope import Envelope, StoredEvent, lone_envelope, new_id
+from ..core.errors import EmitValidationError, EventValidationError, InvocationError, ReplyTimeoutError
 from ..core.events import EventSpec, listed, outside_spec
+from ..core.lifecycle import ErrorInfo, RunCompleted, RunFailed
+from ..core.limits import Limits
+from ..core.outcome import Outcome
 from ..core.principal import Principal
 from ..folds.cache import FoldCache, FoldCacheOptions
 from ..folds.fold import Fold
 from ..observe.log import DEFAULT_LOGGER, Log
 from ..stores import History, MemoryStore, StoreKey
 from .context import Context
-from .host import Expectation
+from .host import Expectation, Memo
 from .resources import ResourceOptions, Resources
 
 if TYPE_CHECKING:
@@ -28,7 +32,8 @@ if TYPE_CHECKING:
 
 
 class SoloRun:
-    can_store = False
+    cannot_compact = "outside a network there is no store for its checkpoint"
+    trace = None
 
     def __init__(
         self,
@@ -39,6 +44,9 @@ class SoloRun:
     ) -> None:
         self.agent = agent
         self.outlets: Mapping[type, Any] = agent.emits
+        self.tool_outlets = agent.all_emits
+        self.speaker = f'Agent "{agent.id}"'
+        self.memo: Memo | None = None
         self.principal = principal
         self.resources = Resources(resources)
         self.active: object = None
@@ -52,7 +60,7 @@ class SoloRun:
         self._error: Exception | None = None
 
     async def invoke(self, payload: object, history: Iterable[object]) -> list[Any]:
-        trigger = self._envelope(payload)
+        trigger = self.wrap(payload)
         if not self.agent.hears(trigger.name):
             raise EventValidationError(
                 f'Agent "{self.agent.id}" does not listen to "{trigger.name}". '
@@ -61,7 +69,7 @@ class SoloRun:
                 reason="undeclared",
             )
         trigger = trigger.copy(self.agent.listens_to.get(trigger.name))
-        past = [self._envelope(item) for item in history if not outside_spec(item).transient]
+        past = [self.wrap(item) for item in history if not outside_spec(item).transient]
         await trio.lowlevel.checkpoint()
         if past:
             await self._store.append(self._key, [envelope.to_stored(()) for envelope in past])
@@ -83,13 +91,13 @@ class SoloRun:
 
     async def request(self, emit: Callable[[], None], spec: EventSpec, expectation: Expectation) -> Envelope[Any]:
         emit()
-        asked = self._envelope(self._emitted[-1])
+        asked = self.wrap(self._emitted[-1])
         await trio.lowlevel.checkpoint()
         answer = None
         if self._reply is not None:
             with trio.move_on_after(expectation.timeout):
                 answer = await called(self._reply, asked.payload)
-        if answer is not None and (reply := expectation.accept(self._envelope(answer))):
+        if answer is not None and (reply := expectation.accept(self.wrap(answer))):
             return reply
         raise ReplyTimeoutError(
             f'The request "{spec.name}" got no reply. Give invoke() a reply= function that returns '
@@ -112,13 +120,49 @@ class SoloRun:
     def report_usage(self, figures: Mapping[str, Any], model: str | None) -> None:
         """There is no run to charge."""
 
+    def hears(self, event: StoredEvent) -> bool:
+        return self.agent.hears(event.name)
+
+    def log(self, what: str, error: BaseException | None = None) -> None:
+        Log(DEFAULT_LOGGER).report(f"Under invoke, {what}.", error)
+
+    def plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> _ScriptedChild:
+        Limits().override(limits, beside="context_id")
+        if self._reply is None:
+            raise InvocationError(
+                f"{self.speaker} starts a child run. Give invoke() a reply= function to stand in for it."
+            )
+        return _ScriptedChild(self, self._reply, self.wrap(payload).payload, context_id or new_id())
+
     async def read_fold(self, fold: Fold[Any]) -> tuple[Any, str]:
         cache = FoldCache(self._store, FoldCacheOptions(), Log(DEFAULT_LOGGER))
         return await cache.new_reader(fold, self._key, self._run_id).read()
 
     def store_checkpoint(self, name: str, data: bytes) -> None:
-        raise AssertionError("can_store is False")
+        raise AssertionError(self.cannot_compact)
 
-    def _envelope(self, payload: object) -> Envelope[Any]:
+    def wrap(self, payload: object) -> Envelope[Any]:
         principal_id = self.principal.id if self.principal else None
         return lone_envelope(outside_spec(payload), payload, self._run_id, self._key.context_id, principal_id)
+
+
+@attrs.frozen
+class _ScriptedChild:
+    """A child run that ends with what `reply` returns, or fails with what it raises."""
+
+    solo: SoloRun
+    reply: Callable[[Any], object]
+    payload: object
+    context_id: str
+
+    async def execute(self, *, log_failure: bool) -> Outcome:
+        await trio.lowlevel.checkpoint()
+        try:
+            answer = await called(self.reply, self.payload)
+        except Exception as error:
+            failed = RunFailed(ErrorInfo(type(error).__name__, "The reply function raised.", "agent-error"))
+            return Outcome(new_id(), self.context_id, failed, error)
+        if answer is None:
+            return Outcome(new_id(), self.context_id, RunCompleted("agent"))
+        event = self.solo.wrap(answer)
+        return Outcome(new_id(), self.context_id, RunCompleted("terminal-event", event.name), None, event)

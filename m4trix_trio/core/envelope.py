@@ -20,6 +20,12 @@ def new_id() -> str:
     return os.urandom(16).hex()
 
 
+def place_of(event_id: str) -> int:
+    """An event's place in its run's order, which ends its id; 0 for an id of another form."""
+    digits = event_id.rpartition("-")[2]
+    return int(digits) if digits.isascii() and digits.isdecimal() and len(digits) < 19 else 0
+
+
 def now_ms() -> int:
     return time.time_ns() // 1_000_000
 

@@ -70,6 +70,10 @@ class ContextFoldDefinitionError(ArgumentError):
     """A fold is incomplete or contradicts itself, or an agent reads one that it has not declared."""
 
 
+class ToolDefinitionError(ArgumentError):
+    """A function cannot be a tool, or an agent has two tools of one name."""
+
+
 class ChannelError(ArgumentError):
     """A channel's name is malformed, taken or unknown."""
 
@@ -120,6 +124,48 @@ class ResourceError(M4trixError, LookupError):
 
 class AgentFailedError(M4trixError):
     """Stands for the text that an agent gave to `ctx.fail`."""
+
+
+class ToolError(M4trixError):
+    """Raise it in a tool to tell the model what went wrong. Its text is public, and the call is not retried."""
+
+
+class ToolCallError(M4trixError):
+    """A call of the tool `tool_name` failed. `text` is what a model may be told."""
+
+    def __init__(
+        self, message: str, tool_name: str = "", text: str = "", issues: Sequence[Issue] = (), *, expected: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.tool_name = tool_name
+        self.text = text
+        self.issues = list(issues)
+        #: It is part of talking to a model, and nothing for the log.
+        self.expected = expected
+
+
+class ToolInputError(ToolCallError):
+    """There is no such tool, or the arguments do not fit it."""
+
+
+class ToolExecutionError(ToolCallError):
+    """The tool raised `__cause__`, on its last attempt."""
+
+
+class ToolOutputError(ToolCallError):
+    """The tool's result does not fit its return annotation, or has no JSON form."""
+
+
+class ToolTimeoutError(ToolCallError):
+    """An attempt of the tool took longer than its `timeout`."""
+
+
+class ConcurrencyDeadlockError(M4trixError):
+    """A child run needs a permit of a `concurrency` cap, and an invocation that waits for the child holds one."""
+
+
+class MissingExtraError(M4trixError, ImportError):
+    """An optional dependency is not installed."""
 
 
 class FoldReadError(M4trixError):

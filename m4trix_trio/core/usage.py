@@ -4,11 +4,23 @@ import math
 import numbers
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
 from . import checks
+
+
+class UsageReport(TypedDict, total=False):
+    """The keywords of `report_usage`."""
+
+    input_tokens: int | None
+    output_tokens: int | None
+    total_tokens: int | None
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    cost_usd: float | None
+    model: str | None
 
 
 class ModelUsage(msgspec.Struct, frozen=True, rename="camel"):

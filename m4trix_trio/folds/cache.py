@@ -11,6 +11,7 @@ import trio
 from ..core import checks
 from ..core.envelope import Envelope, StoredEvent
 from ..observe.log import Log
+from ..observe.observer import Observer
 from ..stores import Store, StoreKey
 from .fold import Fold
 from .reader import FoldReader
@@ -36,10 +37,11 @@ class FoldCacheOptions:
 class FoldCache:
     """A state that is being read is in `_busy`, where no bound can drop it, so reads of it never overlap."""
 
-    def __init__(self, store: Store, options: FoldCacheOptions, log: Log) -> None:
+    def __init__(self, store: Store, options: FoldCacheOptions, log: Log, observer: Observer | None = None) -> None:
         self._store = store
         self._options = options
         self._log = log
+        self._observer = observer
         #: With when each expires, least recently read first.
         self._idle: OrderedDict[tuple[Fold[Any], StoreKey], tuple[FoldReader, float]] = OrderedDict()
         #: With how many reads each has.
@@ -47,7 +49,7 @@ class FoldCache:
         self._warned: OrderedDict[int, None] = OrderedDict()
 
     def new_reader(self, fold: Fold[Any], key: StoreKey, run_id: str) -> FoldReader:
-        return FoldReader(fold, self._store, key, run_id, partial(self._warn_once, fold))
+        return FoldReader(fold, self._store, key, run_id, partial(self._warn_once, fold), self._observer)
 
     def borrow(self, fold: Fold[Any], key: StoreKey) -> FoldReader:
         """The reader of a context-scoped fold, until `give_back`."""
@@ -71,6 +73,8 @@ class FoldCache:
             idle.popitem(last=False)
 
     def _warn_once(self, fold: Fold[Any], event: StoredEvent | Envelope[Any], why: str) -> None:
+        if self._observer is not None:
+            self._observer.measure("m4trix.fold.read.skipped", 1, fold=fold.name)
         if (mark := hash((fold, event.meta))) not in self._warned:
             self._warned[mark] = None
             if len(self._warned) > REMEMBERED_WARNINGS:

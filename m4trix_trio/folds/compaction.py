@@ -27,8 +27,8 @@ class FoldSource(Protocol):
     """The run that a fold is read and compacted in."""
 
     @property
-    def can_store(self) -> bool:
-        """False outside a network."""
+    def cannot_compact(self) -> str | None:
+        """Why no checkpoint can be stored here, if none can."""
 
     async def read_fold(self, fold: Fold[Any]) -> tuple[Any, str]:
         """Return the state, with everything emitted so far, and its cursor."""
@@ -95,8 +95,8 @@ async def _replace(source: FoldSource, fold: Fold[S], through: str, state: S) ->
 
 
 def _check_supported(source: FoldSource, fold: Fold[Any]) -> None:
-    if not source.can_store:
-        raise _unsupported(fold, "outside a network there is no store for its checkpoint")
+    if source.cannot_compact:
+        raise _unsupported(fold, source.cannot_compact)
     if not fold.can_compact:
         raise _unsupported(fold, 'it needs scope="context" and a state= type')
     try:

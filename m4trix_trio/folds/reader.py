@@ -15,6 +15,7 @@ import trio
 from ..core.envelope import StoredEvent
 from ..core.errors import FoldReadError
 from ..core.scheduling import Pacer, pacing_clock
+from ..observe.observer import Observer
 from ..stores import START, Store, StoreKey
 from .checkpoints import checkpoint_name, decode_checkpoint
 from .fold import Fold, Report
@@ -24,12 +25,15 @@ MAX_REBASES = 100
 
 
 class FoldReader:
-    def __init__(self, fold: Fold[Any], store: Store, key: StoreKey, run_id: str, report: Report) -> None:
+    def __init__(
+        self, fold: Fold[Any], store: Store, key: StoreKey, run_id: str, report: Report, observer: Observer | None
+    ) -> None:
         self._fold = fold
         self._store = store
         self._key = key
         self._run_id = run_id if fold.scope == "run" else None
         self._report = report
+        self._observer = observer
         self._checkpoint_name = checkpoint_name(fold)
         self._names = [*fold.specs, self._checkpoint_name] if fold.can_compact else list(fold.specs)
         self._lock = trio.StrictFIFOLock()
@@ -40,17 +44,21 @@ class FoldReader:
         #: The events of a run that were folded already, though they may lie past the cursor.
         self._ahead: set[str] = set()
         #: How the last read began, and how many events it folded.
-        self.start: Literal["cold", "warm", "reset"] = "cold"
-        self.folded = 0
+        self._start: Literal["cold", "warm", "reset"] = "cold"
+        self._folded = 0
 
     async def read(self) -> tuple[Any, str]:
         """Return the state for one reader, and the cursor that it stands at."""
         async with self._lock:
-            self.start, self.folded = "cold" if self._cursor is None else "warm", 0
+            self._start, self._folded = "cold" if self._cursor is None else "warm", 0
             for _ in range(MAX_REBASES):
                 if self._cursor is None:
                     await (self._restore() if self._run_id is None else self._read_run(self._run_id))
                 if (cursor := await self._catch_up()) is not None:
+                    if self._observer is not None:
+                        self._observer.measure(
+                            "m4trix.fold.read.events", self._folded, fold=self._fold.name, start=self._start
+                        )
                     return self._fold.snapshot(self._working), cursor
                 self._cursor = None
         raise FoldReadError(
@@ -64,7 +72,7 @@ class FoldReader:
             cursor = self._cursor
             page = await self._store.read_context(self._key, after=cursor, names=self._names, limit=PAGE_EVENTS)
             if page.reset:
-                self.start = "reset"
+                self._start = "reset"
                 return None
             if not self._knows_checkpoints(page.events):
                 return None
@@ -92,7 +100,7 @@ class FoldReader:
             if run_id is not None and (event.stamp.run_id != run_id or (ahead and event.meta.event_id in ahead)):
                 continue
             self._working = fold.apply(self._working, event, self._report)
-            self.folded += 1
+            self._folded += 1
             if pacer.due():
                 await pacer.pause()
 

@@ -1,1 +1,1 @@
-"""What operators see of a network."""
+"""What operators see of a network: logs, metrics and traces. OpenTelemetry is in `observe.otel`."""

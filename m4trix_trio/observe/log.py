@@ -28,3 +28,7 @@ class Log:
     def error(self, message: str, error: BaseException | None) -> None:
         with suppress(Exception):
             self.logger.error(message, exc_info=error)
+
+    def report(self, message: str, error: BaseException | None) -> None:
+        """An error if there is an exception to show, and otherwise a warning."""
+        self.warning(message) if error is None else self.error(message, error)

@@ -6,20 +6,17 @@ from typing import Any
 import trio
 
 from ..core import checks
-from ..core.envelope import new_id
 from ..core.limits import Limits
-from ..stores import ContextHold, StoreKey
 from ..stores.interface import duplicate_run
 from ..wiring.setup import MAIN
 from . import endings
-from .handle import prepare
-from .live import LiveRun
+from .holder import HeldRun
 from .options import OnBusy, checked_on_busy
 from .services import Services
 
 
 @trio.lowlevel.enable_ki_protection
-async def arrive(services: Services, limits: Limits, payload: object, given: Mapping[str, Any]) -> LiveRun:
+async def arrive(services: Services, limits: Limits, payload: object, given: Mapping[str, Any]) -> HeldRun:
     """Check everything, and wait for the run's turn. The caller must then have the run held.
 
     Cancelled or refused, it leaves nothing.
@@ -28,18 +25,16 @@ async def arrive(services: Services, limits: Limits, payload: object, given: Map
     options = dict(given)
     context_id, run_id = options.pop("context_id", None), options.pop("run_id", None)
     principal, on_busy = options.pop("principal", None), options.pop("on_busy", None)
-    key = StoreKey.of(new_id() if context_id is None else context_id, principal)
     if run_id is not None:
         checks.identifier("run_id", run_id)
     on_busy = services.options.on_busy if on_busy is None else checked_on_busy(on_busy)
     limits = limits.override(options, beside="context_id, run_id, principal, on_busy")
-    start = prepare(services, payload, MAIN)
+    start = services.prepare(payload, MAIN)
     services.registry.check_open()
 
-    hold = services.store.hold(key, named=context_id is not None) if hasattr(services.store, "hold") else None
-    run = LiveRun(services, key, run_id, new_id(), principal, limits, start, hold)
+    run = HeldRun(services, context_id, run_id, principal, limits, start)
     try:
-        await _line_up(run, on_busy, start[0].durable, hold)
+        await _line_up(run, on_busy, start[0].durable)
     except BaseException:
         run.end(endings.cancelled("caller-cancelled"))
         await run.finish()
@@ -50,12 +45,12 @@ async def arrive(services: Services, limits: Limits, payload: object, given: Map
     return run
 
 
-async def _line_up(run: LiveRun, on_busy: OnBusy, durable_start: bool, hold: ContextHold | None) -> None:
+async def _line_up(run: HeldRun, on_busy: OnBusy, durable_start: bool) -> None:
     registry, named = run.services.registry, run.id is not run.token
-    if named and hold is not None and hold.has_run(run.id):
+    if run.id_is_used:
         raise duplicate_run(run.key, run.id)
     # In a store that waits, the run's first append finds a used id. Where that would be too late, it is asked first.
-    writer = run.writer if named and hold is None else None
+    writer = run.writer if named and run.context_hold is None else None
     if writer is not None and (run.key, run.id) in registry.remembered:
         await writer.check_unused()
         if run.rules.ending is not None:
@@ -68,7 +63,7 @@ async def _line_up(run: LiveRun, on_busy: OnBusy, durable_start: bool, hold: Con
         await registry.take_turn(run, on_busy)
 
 
-async def raise_for_false_start(run: LiveRun) -> None:
+async def raise_for_false_start(run: HeldRun) -> None:
     """Say why a run finished without storing its start event."""
     outcome = await run.finished()
     if run.refusal is not None:

@@ -18,6 +18,10 @@ class Cap:
         self._lock = threading.Lock()
         self._line: OrderedDict[trio.Event, trio.lowlevel.TrioToken] = OrderedDict()
 
+    @property
+    def full(self) -> bool:
+        return not self._free
+
     @trio.lowlevel.enable_ki_protection
     async def acquire(self) -> None:
         """Not a checkpoint when a permit is free. Cancelled, it holds no permit."""

@@ -28,7 +28,7 @@ async def publish(run: LiveRun, route: Route, draft: Draft, correlation_id: str 
     if run.rules.ending is not None:
         raise run.ended_error()
     if not route.durable or _has_room(run, route, None) or _needs_no_room(run, route, draft, correlation_id):
-        return run.admit_from_outside(route, draft, correlation_id)
+        return run.admit_from_outside(route, draft, run.stamp(correlation_id))
     run.door = run.door or Door(run)
     return await run.door.wait(_Ticket(route, draft, correlation_id))
 
@@ -94,7 +94,8 @@ class Door:
                 continue
             self._remove(ticket)
             try:
-                ticket.result = self._run.admit_from_outside(ticket.route, ticket.draft, ticket.correlation_id)
+                stamp = self._run.stamp(ticket.correlation_id)
+                ticket.result = self._run.admit_from_outside(ticket.route, ticket.draft, stamp)
             except RunLimitExceededError as error:
                 ticket.result = error
             ticket.alarm.ring()

@@ -1,5 +1,6 @@
 """Each way that a run can end: what clients are told, and the error that stays with the caller."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -77,11 +78,10 @@ def limit_exceeded(limit: LimitName, maximum: float, event: str | None = None) -
     return Ending(RunFailed(info), error)
 
 
-def idle_timeout(seconds: float, last_event: str) -> Ending:
+def idle_timeout(seconds: float, last_event: str, lacks: Sequence[str]) -> Ending:
     message = (
         f'The run was idle for {seconds:g} s. Its last event was "{last_event}", and nothing ended the run. '
-        "Declare a terminal event with ends_on, call ctx.complete(), or raise idle_timeout."
-    )
+    ) + " ".join(lacks or ["Declare a terminal event with ends_on, call ctx.complete(), or raise idle_timeout."])
     return _openly(RunTimeoutError(message), "idle-timeout")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -11,35 +11,33 @@ from typing_extensions import TypeForm
 
 from ..agents.host import REPLY_TIMEOUT, Expectation
 from ..core import checks
-from ..core.codec import Draft
-from ..core.envelope import Envelope, StoredEvent
+from ..core.envelope import Envelope, StoredEvent, place_of
 from ..core.errors import ArgumentError, RunUnavailableError, UnknownRunError
 from ..core.events import outside_spec
 from ..core.lifecycle import RUN_END_NAMES, RunCompleted
 from ..core.outcome import Outcome
 from ..stores import StoreKey
-from ..wiring.routes import Route
+from ..wiring.routes import Channels
 from ..wiring.setup import MAIN, Channel
 from . import door, endings
-from .live import LiveRun, ended_error
+from .holder import HeldRun
+from .live import ended_error
 from .readers import Audience
-from .replay import Replay, following, place_of
+from .replay import Replay, following
 from .replies import Request
 from .services import Services
 
 T = TypeVar("T")
 
-Channels = Channel | str | Sequence[Channel | str]
-
 
 class Run:
     """A live or ended run, from `plane.start`, `plane.attach` or a stream's `.run`."""
 
-    def __init__(self, services: Services, key: StoreKey, run_id: str, known: LiveRun | Outcome | None) -> None:
+    def __init__(self, services: Services, key: StoreKey, run_id: str, known: HeldRun | Outcome | None) -> None:
         self._services = services
         self._key = key
         self._id = run_id
-        self._live = known if isinstance(known, LiveRun) else None
+        self._live = known if isinstance(known, HeldRun) else None
         self._outcome = known if isinstance(known, Outcome) else None
 
     @property
@@ -85,7 +83,7 @@ class Run:
         """
         if correlation_id is not None:
             checks.identifier("correlation_id", correlation_id)
-        route, draft = prepare(self._services, payload, channel)
+        route, draft = self._services.prepare(payload, channel)
         live = self._open()
         seq = await door.publish(live, route, draft, correlation_id)
         await trio.lowlevel.cancel_shielded_checkpoint()
@@ -105,7 +103,7 @@ class Run:
         Raises `ReplyTimeoutError` after `timeout` seconds, or `RunEndedError` if the run ends first.
         """
         expectation = Expectation(reply_type, where, timeout)
-        route, draft = prepare(self._services, payload, channel)
+        route, draft = self._services.prepare(payload, channel)
         live = self._open()
         with Request(live, route, expectation) as request:
             await door.publish(live, route, draft, request.id)
@@ -178,7 +176,7 @@ class Run:
             return stored
         return [*stored, outcome.end_event]
 
-    def _open(self) -> LiveRun:
+    def _open(self) -> HeldRun:
         if self.outcome is not None:
             raise ended_error(self.id)
         if self._live is None:
@@ -211,17 +209,6 @@ def local(services: Services, key: StoreKey, run_id: str) -> Run:
     registry = services.registry
     known = registry.find(key, checks.identifier("run_id", run_id)) or registry.remembered.get((key, run_id))
     return Run(services, key, run_id, known)
-
-
-def prepare(services: Services, payload: object, channel: Channels) -> tuple[Route, Draft]:
-    """Validate and route a payload from outside."""
-    services.check_thread("The plane")
-    spec = outside_spec(payload)
-    max_bytes = services.options.max_event_bytes
-    route = services.routes.outside(spec, channel)
-    if route.spec is not spec:  # the network has a class of its own for this name
-        payload = route.codec.decode(spec.codec.encode(payload, max_bytes)[1])
-    return route, route.codec.encode(payload, max_bytes)
 
 
 def unknown_run(key: StoreKey, run_id: str) -> UnknownRunError:

@@ -13,6 +13,7 @@ import trio
 from ..agents.host import Predicate
 from ..core.envelope import Envelope, new_id
 from ..core.errors import PlaneClosedError
+from ..observe.observer import RunTrace
 from ..transports import Message, Transport
 from ..wiring.routes import Route, Routes
 from .options import NetworkOptions
@@ -27,7 +28,7 @@ class Hub:
         self.routes = routes
         self.subscribers = 0
         #: Whether anyone but a run's own readers may want its events.
-        self.wanted = transport is not None
+        self.wanted = self._always_wanted = transport is not None or bool(options.tracers)
         self._network = options.name or ""
         self._log = options.log
         self._transport = transport
@@ -35,7 +36,9 @@ class Hub:
         self._audience = Audience()
         self._closed = False
 
-    def broadcast(self, route: Route, envelope: Envelope[Any]) -> None:
+    def broadcast(self, route: Route, envelope: Envelope[Any], trace: RunTrace | None) -> None:
+        if trace is not None and not route.hidden:
+            trace.event(envelope, route.channels)
         for reader in self._audience.of[route]:
             reader.push(envelope)
         if self._transport is not None and route.channels:
@@ -73,7 +76,7 @@ class Hub:
 
     def _count(self, change: int) -> None:
         self.subscribers += change
-        self.wanted = self.subscribers > 0 or self._transport is not None
+        self.wanted = self.subscribers > 0 or self._always_wanted
 
 
 class _Remote:

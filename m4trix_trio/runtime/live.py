@@ -1,12 +1,8 @@
-"""A run in progress: the one path of every event, and the task that holds the run.
+"""A run in progress: the one path of every event, and its one ending.
 
 `admit` and `end` are synchronous, so a run has one order whatever the schedule. An event enters its
 mailboxes as it is admitted, which is how it takes its room. With a store that waits, nothing acts on
 it until the writer has released it.
-
-The holder sleeps from the start event to the ending. Both timeouts are the deadline of its nursery,
-and Trio tells it of any cancellation in the cancelling call, so that ending takes its place in the
-order at once.
 """
 
 from __future__ import annotations
@@ -17,23 +13,22 @@ from collections.abc import Awaitable, Callable
 from time import time
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..core.codec import Draft
-from ..core.envelope import Envelope, Meta
+from ..core.envelope import Envelope, Meta, new_id
 from ..core.errors import ContextExpiredError, DuplicateRunError, RunEndedError
 from ..core.limits import Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
-from ..core.scheduling import Alarm, ungrouped
+from ..core.scheduling import Alarm
 from ..stores import ContextHold, StoreKey
-from ..stores.interface import duplicate_run
 from ..wiring.routes import Route
 from ..wiring.setup import Binding
 from . import endings
 from .endings import Ending
+from .observed import ObservedWorker
 from .readers import Audience
 from .rules import Rules
 from .worker import Worker
@@ -42,6 +37,7 @@ from .writer import Writer
 if TYPE_CHECKING:
     from ..folds.fold import Fold
     from ..folds.reader import FoldReader
+    from ..observe.observer import RunTrace
     from .door import Door
     from .replies import Request
     from .services import Services
@@ -55,18 +51,14 @@ class LiveRun:
         "_context_id",
         "_deadline",
         "_expires",
-        "_hold",
         "_hub",
-        "_if_cancelled",
         "_last_name",
-        "_milestone",
         "_principal_id",
         "_requests_made",
-        "_spared",
-        "_start",
         "alarm",
         "audience",
         "busy",
+        "caller",
         "door",
         "folds",
         "id",
@@ -79,8 +71,10 @@ class LiveRun:
         "rules",
         "seq",
         "services",
+        "spared",
         "stream",
         "token",
+        "trace",
         "workers",
         "writer",
     )
@@ -92,15 +86,19 @@ class LiveRun:
         services: Services,
         key: StoreKey,
         run_id: str | None,
-        token: str,
         principal: Principal | None,
         limits: Limits,
-        start: tuple[Route, Draft],
         hold: ContextHold | None,
+        caller: Worker | None,
     ) -> None:
         self.services = services
         self.key = key
-        self.id = run_id or token
+        #: Makes the ids of this run's events unique, even if its own id is a repeat.
+        self.token = new_id()
+        self.id = run_id or self.token
+        #: The invocation that is waiting for this run, if it is a child.
+        self.caller = caller
+        self.trace: RunTrace | None = None
         self.principal = principal
         self.rules = Rules(limits)
         #: The place of the last event in the run's order.
@@ -122,17 +120,14 @@ class LiveRun:
         self.writer = None if hold is not None and services.store_never_waits else Writer(self)
         self._append = hold.append_nowait if hold is not None and self.writer is None else None
         self._hub = services.hub
-        self._hold = hold
-        self._start: tuple[Route, Draft] | None = start
-        self.token = token
         self._context_id = key.context_id
         self._principal_id = principal.id if principal else None
         self._context = contextvars.copy_context()
         self._requests_made = 0
         self._last_name = ""
         self._expires = self._deadline = math.inf
-        self._spared: Worker | None = None
-        self._milestone: trio.Event | None = None
+        #: The worker that completed the run, and may finish.
+        self.spared: Worker | None = None
 
     # Events
 
@@ -179,9 +174,9 @@ class LiveRun:
             elif worker.queue_transient(envelope):
                 self.services.dropped_events += 1
 
-    def admit_from_outside(self, route: Route, draft: Draft, correlation: str | None) -> int:
+    def admit_from_outside(self, route: Route, draft: Draft, stamp: Meta) -> int:
         """Only an outside event can find the run idle, so only it can restart the idle timeout."""
-        self.admit(route, draft, self.stamp(correlation), None)
+        self.admit(route, draft, stamp, None)
         self._set_deadline()
         return self.seq
 
@@ -190,7 +185,7 @@ class LiveRun:
             for reader in self.audience.of[route]:
                 reader.push(envelope)
         if self._hub.wanted:
-            self._hub.broadcast(route, envelope)
+            self._hub.broadcast(route, envelope, self.trace)
 
     def new_correlation_id(self) -> str:
         self._requests_made += 1
@@ -212,7 +207,7 @@ class LiveRun:
         self._context.run(self.nursery.start_soon, function, name=name)  # type: ignore[arg-type]
 
     def _hire(self, binding: Binding) -> Worker:
-        worker = self.workers[binding] = Worker(self, binding)
+        worker = self.workers[binding] = (Worker if self.trace is None else ObservedWorker)(self, binding)
         self.spawn(worker.serve, binding.task_name)
         return worker
 
@@ -240,15 +235,18 @@ class LiveRun:
         return self.rules.ending.error if self.rules.ending else None
 
     @enable_ki_protection
-    def end(self, ending: Ending, by: Worker | None = None) -> bool:
-        """Return whether this ending wins. It starts no task and calls no user code."""
+    def end(self, ending: Ending, by: Worker | None = None, *, already_cancelled: bool = False) -> bool:
+        """Return whether this ending wins. It starts no task and calls no user code.
+
+        Cancelling again what Trio is already cancelling would recurse through every generation of child runs.
+        """
         if self.writer is not None and ending.is_cancellation:
             self.writer.hurry()
         if not self.rules.end(ending):
             return False
-        self._spared = by if ending.completes else None
+        self.spared = by if ending.completes else None
         for worker in self.workers.values():
-            worker.close(spare=worker is self._spared)
+            worker.close(spare=worker is self.spared, cancel=not already_cancelled)
         for request in list(self.requests.values()):
             request.settle(self.ended_error())
         if self.door is not None:
@@ -275,123 +273,8 @@ class LiveRun:
     def ended_error(self) -> RunEndedError:
         return ended_error(self.id)
 
-    @enable_ki_protection
-    async def hold(self, if_cancelled: str) -> None:
-        """Take the run from its start event to its end, in the calling task."""
-        self._if_cancelled = if_cancelled
-        try:
-            if self.rules.ending is None and self._is_new():
-                with ungrouped:
-                    async with trio.open_nursery() as self.nursery:
-                        await self._live()
-        finally:
-            await self.finish()
-
-    def _is_new(self) -> bool:
-        if self.id is not self.token and self._hold is not None and self._hold.has_run(self.id):
-            self.store_failed(duplicate_run(self.key, self.id))
-        return self.refusal is None
-
-    def _cancelled(self) -> None:
-        """The holder's nursery was cancelled, from outside or by its own deadline."""
-        limits = self.rules.limits
-        if self.services.clock() < self._deadline:
-            self.end(endings.cancelled(self._if_cancelled))
-        elif self._deadline == self._expires:
-            self.end(endings.max_duration(limits.max_duration))
-        else:
-            self.end(endings.idle_timeout(limits.idle_timeout, self._last_name))
-
-    def _begin(self) -> None:
-        assert self._start is not None
-        (route, draft), self._start = self._start, None
-        self._expires = self.services.clock() + self.rules.limits.max_duration
-        self.admit_from_outside(route, draft, None)
-        self._reach_milestone()
-
-    async def _live(self) -> None:
-        try:
-            self._begin()
-            if self.rules.ending is None:
-                await self.alarm.wait(self._cancelled)
-            if self._spared is not None and self._spared.active is not None:
-                self._spared.scope.relative_deadline = self.services.options.end_grace
-            if self.writer is not None:
-                await self.writer.wait(self.seq)
-        except BaseException:
-            self.end(endings.cancelled(self._if_cancelled))
-            raise
-
-    @enable_ki_protection
-    async def finish(self) -> None:
-        """Every task of the run has exited: write its end. A run that admitted nothing leaves nothing."""
-        ending = self.rules.ending
-        assert ending is not None
-        payload = ending.payload
-        if self.rules.usage is not None:
-            payload = msgspec.structs.replace(payload, usage=self.rules.usage)
-        if not self.seq or self.refusal is not None:
-            self._leave(Outcome(self.id, self._context_id, payload, ending.error))
-            return
-        route, draft = self.services.lifecycle(payload)
-        envelope = self.preview(route, draft, None)
-        event = envelope.to_stored(route.channels)
-        try:
-            if self._append is not None:
-                self._append(event)
-            elif self.writer is not None and (self.writer.began or not self.writer.failed):
-                await self.writer.write_end(event)
-        finally:
-            self.deliver(route, envelope)
-            self._leave(Outcome(self.id, self._context_id, payload, ending.error, ending.event, event))
-
-    def _leave(self, outcome: Outcome) -> None:
-        self.outcome = outcome
-        self.workers.clear()
-        self._spared = self._append = self.folds = None
-        if self._hold is not None:
-            self._hold.release()
-            self._hold = None
-        self.services.registry.leave(self, outcome if outcome.end_event else None)
-        if self.audience is not None:
-            for reader in self.audience.everyone():
-                reader.finish(self.refusal)
-        self._reach_milestone()
-
-    def _reach_milestone(self) -> None:
-        if self._milestone is not None:
-            self._milestone.set()
-            self._milestone = None
-
-    async def _next_milestone(self) -> None:
-        """The run admits its start event, or finishes."""
-        if self._milestone is None:
-            self._milestone = trio.Event()
-        await self._milestone.wait()
-
-    async def begun(self) -> bool:
-        """Return True once the start event is stored, or False once the run has finished without that."""
-        if not self.seq and self.outcome is None:
-            await self._next_milestone()
-        if self.seq and (self.writer is None or await self.writer.wait(1)):
-            return True
-        await self.finished()
-        return False
-
-    async def finished(self) -> Outcome:
-        """Not a checkpoint if the run has finished."""
-        while self.outcome is None:
-            await self._next_milestone()
-        return self.outcome
-
     def log(self, what: str, error: BaseException | None = None) -> None:
-        log, message = self.services.options.log, f"Run {self.id!r} of context {self._context_id!r}: {what}."
-        log.warning(message) if error is None else log.error(message, error)
-
-    def log_failure(self) -> None:
-        """For a failure that no caller is raising."""
-        if self.outcome is not None and self.outcome.error is not None and self.refusal is None:
-            self.log(f"it failed with {self.outcome.kind}", self.outcome.error)
+        self.services.options.log.report(f"Run {self.id!r} of context {self._context_id!r}: {what}.", error)
 
 
 def ended_error(run_id: str) -> RunEndedError:

@@ -13,7 +13,10 @@ from ..core.errors import NetworkWiringError
 from ..core.limits import LimitOptions, Limits
 from ..core.terminal import TerminalEvent
 from ..folds.cache import FoldCacheOptions
+from ..observe.console import ConsoleTracer
 from ..observe.log import DEFAULT_LOGGER, Log, Logger
+from ..observe.metrics import Metric
+from ..observe.tracer import Tracer
 from ..stores import MemoryStore, Store
 from ..stores.interface import checked_store
 from ..transports import Transport
@@ -22,7 +25,7 @@ from ..wiring.check import WARNING_CODES, WiringReport, check_wiring
 from ..wiring.routes import Routes
 from ..wiring.setup import MAIN, Binding, Channel, NetworkSetup, Wiring
 from .cap import Cap
-from .options import NetworkOptions, OnAgentError, OnBusy, checked_on_busy, checked_transport
+from .options import NetworkOptions, OnAgentError, OnBusy, checked_on_busy, checked_tracer, checked_transport
 from .plane import Plane, open_plane
 from .services import Services
 
@@ -45,6 +48,9 @@ class AgentNetwork:
         on_agent_error: OnAgentError = "fail",
         on_busy: OnBusy = "parallel",
         logger: Logger | None = None,
+        on_metric: Callable[[Metric], object] | None = None,
+        tracer: Tracer | None = None,
+        console_tracing: bool = False,
         store: Store | None = None,
         transport: Transport | None = None,
         fold_cache: FoldCacheOptions | None = None,
@@ -59,11 +65,14 @@ class AgentNetwork:
         Raises `NetworkWiringError` with every contradiction, and logs each warning.
         """
         ignored = [ignore_warnings] if isinstance(ignore_warnings, str) else ignore_warnings
+        tracers = ([] if tracer is None else [checked_tracer(tracer)]) + ([ConsoleTracer()] if console_tracing else [])
         options = NetworkOptions(
             name=None if name is None else checks.label("name", name),
             on_agent_error=checks.choice("on_agent_error", on_agent_error, ("fail", "continue")),
             on_busy=checked_on_busy(on_busy),
             log=Log(DEFAULT_LOGGER if logger is None else checks.methods("logger", logger, "warning", "error")),
+            on_metric=None if on_metric is None else checks.plain_function("on_metric", on_metric),
+            tracers=tuple(tracers),
             store=MemoryStore() if store is None else checked_store(store),
             transport=checked_transport(transport),
             fold_cache=checks.instance("fold_cache", fold_cache or FoldCacheOptions(), FoldCacheOptions),

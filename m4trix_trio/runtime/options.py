@@ -1,5 +1,6 @@
 """The options of a network and of a run, checked at once."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import attrs
@@ -9,6 +10,9 @@ from ..core.limits import LimitOptions, Limits
 from ..core.principal import Principal
 from ..folds.cache import FoldCacheOptions
 from ..observe.log import Log
+from ..observe.metrics import Metric
+from ..observe.observer import HOOKS
+from ..observe.tracer import Tracer
 from ..stores import Store
 from ..transports import Transport
 
@@ -22,6 +26,15 @@ def checked_on_busy(on_busy: OnBusy) -> OnBusy:
 
 def checked_transport(transport: Transport | None) -> Transport | None:
     return None if transport is None else checks.methods("transport", transport, "publish", "subscribe")
+
+
+def checked_tracer(tracer: Tracer) -> Tracer:
+    hooks = [getattr(tracer, name) for name in HOOKS if hasattr(tracer, name)]
+    if isinstance(tracer, type) or not hooks:
+        raise checks.refuse("tracer", "an instance of a subclass of Tracer", tracer)
+    for hook in hooks:
+        checks.plain_function("A tracer's hook", hook)
+    return tracer
 
 
 class RunOptions(LimitOptions, total=False):
@@ -42,6 +55,8 @@ class NetworkOptions:
     on_agent_error: OnAgentError
     on_busy: OnBusy
     log: Log
+    on_metric: Callable[[Metric], object] | None
+    tracers: tuple[Tracer, ...]
     store: Store
     transport: Transport | None
     fold_cache: FoldCacheOptions

@@ -19,11 +19,12 @@ from ..core.outcome import Outcome
 from ..core.principal import Principal
 from ..core.scheduling import ungrouped
 from ..stores import History, Store, StoreKey
+from ..wiring.routes import Channels
 from ..wiring.setup import MAIN, Channel
 from . import endings, handle
 from .arrival import arrive, raise_for_false_start
-from .handle import Channels, Run
-from .live import LiveRun
+from .handle import Run
+from .holder import HeldRun
 from .options import RunOptions
 from .readers import Audience
 from .services import Services
@@ -68,14 +69,7 @@ class Plane:
         Otherwise raises `RunFailedError` or `RunCancelledError`. Cancelling the call cancels the run.
         """
         live = await arrive(self._services, self._limits, payload, options)
-        try:
-            await live.hold("caller-cancelled")
-        except BaseException:
-            live.log_failure()
-            raise
-        outcome = await live.finished()
-        if live.refusal is not None:
-            raise live.refusal
+        outcome = await live.execute()
         outcome.raise_for_status()
         return outcome
 
@@ -214,7 +208,7 @@ async def open_plane(services: Services, limits: Limits) -> AsyncIterator[Plane]
                 services.hub.close()
 
 
-async def _hold_in_plane(live: LiveRun) -> None:
+async def _hold_in_plane(live: HeldRun) -> None:
     try:
         await live.hold("plane-closed")
     finally:

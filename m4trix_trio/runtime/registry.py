@@ -19,26 +19,26 @@ from . import endings
 from .options import OnBusy
 
 if TYPE_CHECKING:
-    from .live import LiveRun
+    from .holder import HeldRun
 
 REMEMBERED_RUNS = 1000
 
 
 class Registry:
     def __init__(self) -> None:
-        self.live: dict[StoreKey, dict[str, LiveRun]] = {}
-        self.waiting: dict[StoreKey, OrderedDict[str, LiveRun]] = {}
+        self.live: dict[StoreKey, dict[str, HeldRun]] = {}
+        self.waiting: dict[StoreKey, OrderedDict[str, HeldRun]] = {}
         self.remembered: OrderedDict[tuple[StoreKey, str], Outcome] = OrderedDict()
         self.closing = False
         self._emptied = trio.lowlevel.ParkingLot()
 
-    def live_runs(self) -> list[LiveRun]:
+    def live_runs(self) -> list[HeldRun]:
         return [run for runs in self.live.values() for run in runs.values()]
 
-    def waiting_runs(self) -> list[LiveRun]:
+    def waiting_runs(self) -> list[HeldRun]:
         return [run for runs in self.waiting.values() for run in runs.values()]
 
-    def find(self, key: StoreKey, run_id: str) -> LiveRun | None:
+    def find(self, key: StoreKey, run_id: str) -> HeldRun | None:
         """A run that has admitted its start event and has not finished."""
         run = self.live[key].get(run_id) if key in self.live else None
         return run if run is not None and run.seq else None
@@ -47,7 +47,7 @@ class Registry:
         if self.closing:
             raise PlaneClosedError("The plane is closing, and takes no new runs. Start them inside its block.")
 
-    def arrive(self, run: LiveRun, on_busy: OnBusy) -> bool:
+    def arrive(self, run: HeldRun, on_busy: OnBusy) -> bool:
         """List a new run, and return whether it must `take_turn` first."""
         key = run.key
         if key in self.live or key in self.waiting:
@@ -63,7 +63,7 @@ class Registry:
         self.live.setdefault(key, {})[run.id] = run
         return False
 
-    async def take_turn(self, run: LiveRun, on_busy: OnBusy) -> None:
+    async def take_turn(self, run: HeldRun, on_busy: OnBusy) -> None:
         """Return when the run is live, or has been cancelled while it waited."""
         key = run.key
         if on_busy == "interrupt" and run.rules.ending is None:
@@ -80,7 +80,7 @@ class Registry:
                 return
             await run.alarm.wait()
 
-    def leave(self, run: LiveRun, outcome: Outcome | None) -> None:
+    def leave(self, run: HeldRun, outcome: Outcome | None) -> None:
         key = run.key
         _unlist(self.live, run)
         if self.waiting:
@@ -110,7 +110,7 @@ class Registry:
 
 
 def _unlist(
-    table: dict[StoreKey, dict[str, LiveRun]] | dict[StoreKey, OrderedDict[str, LiveRun]], run: LiveRun
+    table: dict[StoreKey, dict[str, HeldRun]] | dict[StoreKey, OrderedDict[str, HeldRun]], run: HeldRun
 ) -> None:
     if (runs := table.get(run.key)) and runs.get(run.id) is run:
         del runs[run.id]

@@ -1,7 +1,7 @@
 """A run's stored events, then its live ones.
 
 The live reader is in place before history is read, and history is cut at the last event that was
-delivered by then. So no event is missed or repeated. An event's id ends with its place in the run.
+delivered by then. So no event is missed or repeated.
 """
 
 from collections.abc import Sequence
@@ -9,16 +9,11 @@ from typing import Any
 
 import trio
 
-from ..core.envelope import Envelope, StoredEvent
+from ..core.envelope import Envelope, StoredEvent, place_of
 from ..core.errors import ArgumentError
 from ..folds.checkpoints import is_fold_checkpoint
 from ..wiring.routes import Routes
 from .readers import Reader
-
-
-def place_of(event_id: str) -> int:
-    digits = event_id.rpartition("-")[2]
-    return int(digits) if digits.isascii() and digits.isdecimal() and len(digits) < 19 else 0
 
 
 def following(events: list[StoredEvent], after: str, token: str | None) -> list[StoredEvent]:

@@ -9,12 +9,14 @@ import trio
 from ..agents.resources import Resources
 from ..core.codec import Draft
 from ..core.errors import InvocationError
+from ..core.events import outside_spec
 from ..core.scheduling import pacing_clock
 from ..folds.cache import FoldCache
+from ..observe.observer import Observer
 from ..stores import Store
 from ..stores.memory import never_waits
 from ..transports import Transport
-from ..wiring.routes import Route, Routes
+from ..wiring.routes import Channels, Route, Routes
 from ..wiring.setup import Binding
 from .cap import Cap
 from .hub import Hub
@@ -44,14 +46,25 @@ class Services:
         self.thread = threading.get_ident()
         self.clock = trio.lowlevel.current_clock().current_time
         self.pacing_clock = pacing_clock()
+        hooked = options.tracers or options.on_metric is not None
+        self.observer = Observer(options.name, options.tracers, options.on_metric, options.log) if hooked else None
         self.registry = Registry()
         self.hub = Hub(options, routes, transport, self.pacing_clock)
-        self.folds = FoldCache(store, options.fold_cache, options.log)
+        self.folds = FoldCache(store, options.fold_cache, options.log, self.observer)
         self.dropped_events = 0
 
     def lifecycle(self, payload: object) -> tuple[Route, Draft]:
         route = self.routes.lifecycle[type(payload)]
         return route, route.spec.codec.encode(payload, math.inf)
+
+    def prepare(self, payload: object, channel: Channels) -> tuple[Route, Draft]:
+        """Validate and route a payload from outside."""
+        self.check_thread("The plane")
+        spec, max_bytes = outside_spec(payload), self.options.max_event_bytes
+        route = self.routes.outside(spec, channel)
+        if route.spec is not spec:  # the network has a class of its own for this name
+            payload = route.codec.decode(spec.codec.encode(payload, max_bytes)[1])
+        return route, route.codec.encode(payload, max_bytes)
 
     def check_thread(self, method: str) -> None:
         if threading.get_ident() != self.thread:

@@ -11,7 +11,7 @@ from .readers import Reader
 
 if TYPE_CHECKING:
     from .handle import Run
-    from .live import LiveRun
+    from .holder import HeldRun
 
 
 class EventStream(Protocol):
@@ -27,7 +27,7 @@ class EventStream(Protocol):
 
 
 class RunStream(Reader):
-    def __init__(self, live: LiveRun, run: Run, channel: str | None) -> None:
+    def __init__(self, live: HeldRun, run: Run, channel: str | None) -> None:
         super().__init__(live.services.pacing_clock, channel)
         self.run = run
         #: Whether the run's failure was raised to the reader.

@@ -7,15 +7,16 @@ cap has a permit. The run's end closes the worker in the same call, and a closed
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import trio
 
+from ..agents.agent import Logic
 from ..agents.context import Context
-from ..agents.host import Expectation
+from ..agents.host import Expectation, Memo
 from ..agents.resources import Resources
 from ..core.codec import Draft
-from ..core.envelope import Envelope, Meta
+from ..core.envelope import Envelope, Meta, StoredEvent
 from ..core.errors import EmitValidationError
 from ..core.lifecycle import AgentError
 from ..core.principal import Principal
@@ -26,10 +27,13 @@ from ..stores import History
 from ..wiring.routes import Route
 from ..wiring.setup import Binding
 from . import endings
+from .children import Child, callers_of, cap_deadlock
 from .mailbox import Mailbox
 from .replies import Request
 
 if TYPE_CHECKING:
+    from ..observe.observer import RunTrace
+    from .holder import HeldRun
     from .live import LiveRun
 
 
@@ -45,6 +49,7 @@ class Worker(Mailbox):
         "binding",
         "closed",
         "max_event_bytes",
+        "memo",
         "outlets",
         "run",
         "scope",
@@ -52,12 +57,11 @@ class Worker(Mailbox):
     )
 
     _trigger: Envelope[Any]
-    can_store = True
 
     def __init__(self, run: LiveRun, binding: Binding) -> None:
         services = run.services
         super().__init__(services.capacity)
-        self.run = run
+        self.run = cast("HeldRun", run)
         self.binding = binding
         self.agent = binding.agent
         self.thread = services.thread
@@ -65,7 +69,8 @@ class Worker(Mailbox):
         self.active: Context[Any, Any, Any] | None = None
         self.closed = False
         self.scope = trio.CancelScope()
-        self.outlets: Mapping[type, Any] = services.routes.emitted[binding]
+        self.outlets: Mapping[type, Any] = services.routes.own[binding]
+        self.memo: Memo | None = None
         #: What this invocation's emits share, made for the first of them.
         self._stamp: Meta | None = None
         #: The correlation id of the request that is being emitted.
@@ -79,7 +84,7 @@ class Worker(Mailbox):
         self.run.busy += 1
         self._alarm.ring()
 
-    def close(self, *, spare: bool) -> None:
+    def close(self, *, spare: bool, cancel: bool) -> None:
         """The run has ended. A spared invocation goes on, whatever is cancelled around the run."""
         self.closed = True
         self.clear()
@@ -87,11 +92,19 @@ class Worker(Mailbox):
             self.scope.shield = True
         elif self._alarm.sleeper:
             self._alarm.ring()
-        else:
+        elif cancel:
             self.scope.cancel()
 
+    @property
+    def is_spared(self) -> bool:
+        return self.run.spared is self
+
+    @property
+    def logic(self) -> Logic:
+        return self.agent.logic
+
     async def serve(self) -> None:
-        run, logic, listens_to = self.run, self.agent.logic, self.agent.listens_to
+        run, logic, listens_to = self.run, self.logic, self.agent.listens_to
         cap, writer = run.services.caps.get(self.binding), run.writer
         own_classes = self.agent.trigger_types
         pacer = Pacer(run.services.pacing_clock)
@@ -100,6 +113,9 @@ class Worker(Mailbox):
                 if writer is not None and envelope.seq > writer.released:
                     await writer.wait(envelope.seq)
                 if cap is not None:
+                    if cap.full and not self.closed and (deadlock := cap_deadlock(self)):
+                        run.end(endings.failed_by(self.agent.id, deadlock))
+                        return
                     await cap.acquire()
                 try:
                     if self.closed:
@@ -133,7 +149,7 @@ class Worker(Mailbox):
                     run.rest()
                     await self._alarm.wait()
                     pacer.restart()
-        if self.scope.cancelled_caught and self.scope.shield and run.error is None:
+        if self.scope.cancelled_caught and self.is_spared:
             run.log(f'agent "{self.agent.id}" completed the run, and was cut off after end_grace')
 
     def _failed(self, error: Exception) -> None:
@@ -152,9 +168,9 @@ class Worker(Mailbox):
             trigger = self._trigger
             run.log(f'agent "{agent_id}" failed on "{trigger.name}", and the run goes on', error)
             route, draft = run.services.lifecycle(AgentError(agent_id, trigger.name, endings.public_info(error)))
-            run.admit(route, draft, self._new_stamp(trigger.stamp.correlation_id, hops=0), self)
+            run.admit(route, draft, self.new_stamp(trigger.stamp.correlation_id, hops=0), self)
 
-    def _new_stamp(self, correlation_id: str | None, hops: int = 1) -> Meta:
+    def new_stamp(self, correlation_id: str | None, hops: int = 1) -> Meta:
         cause = self._trigger.stamp
         cause_id = f"{cause.event_id}-{self._trigger.seq}"
         return self.run.stamp(correlation_id, cause.depth + hops, cause_id, self.agent.id)
@@ -173,9 +189,21 @@ class Worker(Mailbox):
     def history(self) -> History:
         return History(self.run.services.store, self.run.key, self.run.id, self.run.settle)
 
+    @property
+    def speaker(self) -> str:
+        return f'Agent "{self.agent.id}"'
+
+    @property
+    def tool_outlets(self) -> Mapping[type, Any]:
+        return self.run.services.routes.emitted[self.binding]
+
+    @property
+    def trace(self) -> RunTrace | None:
+        return self.run.trace
+
     def publish(self, route: Route, draft: Draft) -> None:
         if self._stamp is None:
-            stamp = self._new_stamp(self._asking or self._trigger.stamp.correlation_id)
+            stamp = self.new_stamp(self._asking or self._trigger.stamp.correlation_id)
             if breach := self.run.rules.check_depth(route.name, stamp.depth):
                 raise self.run.breach(breach)
             self._stamp = stamp
@@ -204,6 +232,10 @@ class Worker(Mailbox):
         if self.run.stream is not None:
             await self.run.stream.caught_up()
 
+    @property
+    def cannot_compact(self) -> str | None:
+        return None if self.agent.may_compact else "an aggregator only reads its folds"
+
     async def read_fold(self, fold: Fold[Any]) -> tuple[Any, str]:
         run, cache = self.run, self.run.services.folds
         await run.settle()
@@ -220,10 +252,10 @@ class Worker(Mailbox):
 
     def store_checkpoint(self, name: str, data: bytes) -> None:
         """It is no emit, so the agent that completed the run may still compact."""
-        if self.closed and not (self.scope.shield and self.run.error is None):
+        if self.closed and not self.is_spared:
             raise self.run.ended_error()
         self.run.admit(
-            self.run.services.routes.checkpoint(name), (None, data, None), self._new_stamp(None, hops=0), self
+            self.run.services.routes.checkpoint(name), (None, data, None), self.new_stamp(None, hops=0), self
         )
 
     def complete(self) -> None:
@@ -237,8 +269,20 @@ class Worker(Mailbox):
         report, model, dropped = read_report(figures, model)
         for figure in dropped:
             self.run.log(f'agent "{self.agent.id}" reported {figure}, which is no amount and was dropped')
-        if ending := self.run.rules.spend(report, model):
-            self.run.end(ending)
+        if self.trace is not None:
+            self.trace.usage(self.agent.id, report, model)
+        for run in self.run, *(caller.run for caller in callers_of(self.run)):
+            if ending := run.rules.spend(report, model):
+                run.end(ending)
+
+    def plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> Child:
+        return Child(self, payload, context_id, limits)
+
+    def hears(self, event: StoredEvent) -> bool:
+        return self.agent.hears(event.name) and any(each.name in event.channels for each in self.binding.subscribed_to)
+
+    def log(self, what: str, error: BaseException | None = None) -> None:
+        self.run.log(what, error)
 
 
 def _comes_from(error: BaseException, origin: BaseException | None) -> bool:

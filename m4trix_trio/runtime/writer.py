@@ -136,10 +136,19 @@ class Writer:
     async def _write(self, events: list[StoredEvent]) -> Exception | None:
         run = self._run
         self._deadline = run.services.clock() + self._allowance
-        error = await self._attempt(partial(run.services.store.append, run.key, events, new_run=not self.began))
+        error = await self._attempt(partial(self._append, events))
         self._allowance = self._deadline - run.services.clock()
         self.began |= error is None
         return error
+
+    async def _append(self, events: list[StoredEvent]) -> None:
+        run, began, ok = self._run, self._run.services.clock(), False
+        try:
+            await run.services.store.append(run.key, events, new_run=not self.began)
+            ok = True
+        finally:
+            if run.trace is not None:
+                run.trace.appended(began, ok=ok)
 
     async def _attempt(self, call: Callable[[], Awaitable[object]]) -> Exception | None:
         """Return the error, if the call failed for good."""

@@ -6,13 +6,12 @@ from typing import Any, Unpack
 import attrs
 
 from ..core import checks
-from ..core.envelope import StoredEvent
+from ..core.envelope import StoredEvent, place_of
 from ..core.errors import EventValidationError
 from ..core.events import RESERVED_PREFIX, EventSpec, own_spec
 from ..core.lifecycle import LIFECYCLE, RUN_END_NAMES
 from ..core.limits import LimitOptions
 from ..runtime.network import AgentNetwork
-from ..runtime.replay import place_of
 from ..stores import EventPage
 
 _LIFECYCLE = {spec.name: spec for spec in LIFECYCLE}
@@ -159,7 +158,7 @@ class _NetworkCheck(_RunCheck):
                 yield 4, "has a durable trigger that is not stored"
         elif not agent.hears(trigger.name) or not any(each.name in trigger.channels for each in binding.subscribed_to):
             yield 2, f'was triggered by "{trigger.name}", which "{agent_id}" does not hear'
-        if event.name not in _LIFECYCLE and event.name not in [spec.name for spec in agent.emits.values()]:
+        if event.name not in _LIFECYCLE and event.name not in [spec.name for spec in agent.all_emits.values()]:
             yield 17, f'is not among the emits of "{agent_id}"'
 
     def check_ending(self, index: int, event: StoredEvent) -> _Findings:

@@ -10,7 +10,7 @@ import trio
 from ..core.events import listed
 from ..runtime.cap import Cap
 from ..runtime.door import Door
-from ..runtime.live import LiveRun
+from ..runtime.holder import HeldRun
 from ..runtime.readers import Reader
 from ..runtime.registry import Registry
 from ..runtime.replies import Request
@@ -29,8 +29,8 @@ _REASONS: dict[CodeType, Callable[[dict[str, Any]], str]] = {
     RunStream.caught_up.__code__: lambda _: "the stream's reader to catch up",
     Reader.__anext__.__code__: lambda _: "the next event of a reader",
     Writer.wait.__code__: lambda _: "the store",
-    LiveRun.hold.__code__: lambda local: f"the end of run {local['self'].id!r}",
-    LiveRun.finished.__code__: lambda local: f"the end of run {local['self'].id!r}",
+    HeldRun.hold.__code__: lambda local: f"the end of run {local['self'].id!r}",
+    HeldRun.finished.__code__: lambda local: f"the end of run {local['self'].id!r}",
     Registry.take_turn.__code__: lambda local: f"its turn in context {local['key'].context_id!r}",
     Registry.close.__code__: lambda _: "the plane's runs to end",
 }

@@ -124,8 +124,8 @@ class _Check:
 
     def emitting(self, binding: Binding) -> Iterator[WiringIssue]:
         agent, names = binding.agent, _names(binding.publishes_to)
-        if agent.emits and not names:
-            message = f'Agent "{agent.id}" emits {listed(agent.emits.values())} to no channel. Call .publish_to().'
+        if agent.all_emits and not names:
+            message = f'Agent "{agent.id}" emits {listed(agent.all_emits.values())} to no channel. Call .publish_to().'
             yield WiringIssue("agent-publishes-nowhere", message, agent.id)
             return
         for route in self.routes.emitted[binding].values():
@@ -136,7 +136,7 @@ class _Check:
                     "Add the event to a channel's .events(), or publish to another channel."
                 )
                 yield WiringIssue("emit-not-accepted", message, agent.id, spec.name, names)
-            elif spec.type not in agent.replies and not self.is_consumed(route):
+            elif not agent.only_replies_with(spec.type) and not self.is_consumed(route):
                 message = (
                     f'Agent "{agent.id}" emits "{spec.name}" on {_quoted(route.channels)}, where nothing takes it. '
                     "Declare it in replies= if it answers a request, or ignore this warning if you read it yourself."

@@ -27,7 +27,7 @@ def _lines(wiring: Wiring) -> Iterator[str]:
     for number, binding in enumerate(wiring.bindings):
         agent, node = binding.agent, f"a{number}"
         yield f'{node}["{_text(agent.id)}"]'
-        emits = [spec.name for spec in agent.emits.values()]
+        emits = [spec.name for spec in agent.all_emits.values()]
         for channel in binding.subscribed_to:
             yield _edge(nodes[channel], filter(channel.accepts, agent.listens_to), node)
         for channel in binding.publishes_to:

@@ -10,6 +10,8 @@ from ..core.lifecycle import LIFECYCLE
 from ..core.terminal import TerminalEvent
 from .setup import MAIN, Binding, Channel, Wiring
 
+Channels = Channel | str | Sequence[Channel | str]
+
 
 class Route:
     """One event type on one set of channels, with all that admission asks about it at hand."""
@@ -51,13 +53,19 @@ class Routes:
         self._wired = set(wiring.specs())
         self.lifecycle = {spec.type: Route(spec, tuple(wiring.channels)) for spec in LIFECYCLE}
         self.emitted = {
-            binding: {cls: self._route(spec, binding.lands_on(spec.name)) for cls, spec in binding.agent.emits.items()}
+            binding: {
+                cls: self._route(spec, binding.lands_on(spec.name)) for cls, spec in binding.agent.all_emits.items()
+            }
             for binding in wiring.bindings
+        }
+        #: Those of `emitted` that the agent itself declares, and not just one of its tools.
+        self.own = {
+            binding: {cls: routes[cls] for cls in binding.agent.emits} for binding, routes in self.emitted.items()
         }
         self._checkpoints: dict[str, Route] = {}
         self._outside: dict[tuple[EventSpec, str | tuple[str, ...]], Route] = {}
 
-    def outside(self, spec: EventSpec, channel: Channel | str | Sequence[Channel | str]) -> Route:
+    def outside(self, spec: EventSpec, channel: Channels) -> Route:
         """The route of an event that is published from outside. Every one of the channels must accept it."""
         if type(channel) is str and (route := self._outside.get((spec, channel))):
             return route

@@ -146,7 +146,7 @@ class Wiring:
             yield from map(own_spec, channel.event_types)
         for binding in self.bindings:
             yield from binding.agent.listens_to.values()
-            yield from binding.agent.emits.values()
+            yield from binding.agent.all_emits.values()
             yield from (spec for fold in binding.agent.folds for spec in fold.specs.values() if not spec.reserved)
         yield from (terminal.spec for terminal in self.terminals)
 
@@ -176,9 +176,13 @@ class NetworkSetup:
         """Add an agent, and return its binding to subscribe and publish with."""
         self._wiring.check_open()
         if not isinstance(agent, Agent):
-            raise checks.refuse("An agent", "made by @agent or AgentFactory.produce()", agent)
+            raise checks.refuse("An agent", "made by @agent, @join, @gather, .produce() or .map_to_emit()", agent)
         self._wiring.bindings.append(binding := Binding(self._wiring, agent))
         return binding
+
+    def register_aggregator(self, aggregator: Agent) -> Binding:
+        """Add what `EventAggregator.map_to_emit` made, which is an agent like any other."""
+        return self.register_agent(aggregator)
 
     def ends_on(self, event_type: type[T], when: Callable[[Envelope[T]], object] | None = None) -> None:
         """Complete a run when this event is published in it and `when`, if given, accepts its envelope."""

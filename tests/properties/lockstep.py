@@ -294,7 +294,7 @@ class Play:
         if current is None or not self.exact:
             return
         self.running.add(name)
-        raised, invalid = False, False
+        raised, invalid, began = False, False, 0
         try:
             for step in plan.scripts[ctx.payload.n % len(plan.scripts)]:
                 raised = step == ("raise",) and not invalid
@@ -302,7 +302,12 @@ class Play:
                     self.raised.append(ScriptError())
                     raise self.raised[-1]
                 invalid |= step == ("invalid",)
+                began = began if self.model.ending else trio.current_time()
                 await self.agent_step(name, plan, ctx, *step)
+        except trio.Cancelled:
+            ending, in_grace = self.model.ending, trio.current_time() < began + END_GRACE
+            self.expect(ending and not (ending.spared == name and in_grace), f"G13: {name} was cancelled too early")
+            raise
         finally:
             if plan.cleanup:
                 with trio.CancelScope(shield=True):

@@ -4,7 +4,18 @@ from typing import assert_type
 
 import msgspec
 
-from m4trix_trio import AgentFactory, Context, Envelope, NetworkSetup, Plane, agent, event
+from m4trix_trio import (
+    AgentFactory,
+    Context,
+    ContextFold,
+    Envelope,
+    NetworkSetup,
+    Plane,
+    ToolContext,
+    agent,
+    event,
+    tool,
+)
 
 
 class Base(msgspec.Struct):
@@ -48,6 +59,30 @@ async def decider(ctx: Context[Question, Yes | No, Settings]) -> None:
 @agent
 async def silent(ctx: Context[Question]) -> None:
     ctx.emit(Yes(""))  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+
+
+@tool
+async def asker(ctx: ToolContext[Question]) -> None:
+    assert_type((await ctx.emit_and_await(Question(""), Yes)).payload, Yes)
+    ctx.emit(Yes(""))  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+
+
+@tool
+def asker_in_a_thread(ctx: ToolContext[Question]) -> None:
+    assert_type(ctx.emit_and_await(Question(""), Yes).payload, Yes)
+
+
+texts = ContextFold("texts", initial=tuple, state=tuple[str, ...])
+
+
+@texts.on(Question)
+def add_text(state: tuple[str, ...], envelope: Envelope[Question]) -> tuple[str, ...]:
+    return (*state, envelope.payload.text)
+
+
+@agent(folds=[texts])
+async def reader(ctx: Context[Question]) -> None:
+    assert_type(await ctx.read(texts), tuple[str, ...])
 
 
 async def says_yes_or_no(ctx: Context[Question, Yes | No]) -> None: ...

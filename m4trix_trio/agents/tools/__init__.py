@@ -1,0 +1,1 @@
+"""Tools: typed functions that an agent calls, often on behalf of a model."""

@@ -1,0 +1,140 @@
+"""What a tool has, and what it can do."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, Generic, Never, Unpack
+
+import trio
+from typing_extensions import TypeForm, TypeVar
+
+from ...core.envelope import Envelope
+from ...core.errors import EmitValidationError, InvocationError
+from ...core.principal import Principal
+from ...core.usage import UsageReport
+from ..host import REPLY_TIMEOUT, Host
+
+if TYPE_CHECKING:
+    from ..context import Context
+    from .tool import Tool
+
+T = TypeVar("T")
+Emits_contra = TypeVar("Emits_contra", contravariant=True, default=Never)
+
+if TYPE_CHECKING:
+
+    class Reply(Envelope[T], Awaitable[Envelope[T]], frozen=True):
+        """An async tool awaits it, and a plain one gets the envelope itself."""
+
+
+class Attempt:
+    """The agent's host as one attempt of a tool sees it: with the tool's own emits, and only while it lasts."""
+
+    def __init__(self, caller: Context[Any, Any, Any], host: Host, tool: Tool) -> None:
+        self._caller = caller
+        self._host = host
+        self._tool = tool
+        self.outlets = {cls: host.tool_outlets[cls] for cls in tool.emits}
+        self.context = type(caller)(caller.trigger, caller.payload, self)  # type: ignore[arg-type]
+        self.invalid_emit: EmitValidationError | None = None
+        self.over = False
+        #: Of the waits that a worker thread has begun, which are not under the attempt's own scope.
+        self.scopes: set[trio.CancelScope] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._host, name)
+
+    @property
+    def active(self) -> object:
+        return self.context if self._host.active is self._caller and not self.over else None
+
+    @property
+    def speaker(self) -> str:
+        return f'Tool "{self._tool.name}" of agent "{self._host.agent.id}"'
+
+    def refuse(self, error: EmitValidationError) -> None:
+        error.tool_name = self._tool.name
+        self.invalid_emit = self.invalid_emit or error
+        self._host.refuse(error)
+
+    def close(self) -> None:
+        self.over = True
+        for scope in self.scopes:
+            scope.cancel()
+
+
+class ToolContext(Generic[Emits_contra]):
+    """One attempt of a tool, annotated `ToolContext[Emits]`. Its methods are `Context`'s, and work from its thread."""
+
+    def __init__(self, attempt: Attempt, tool_call_id: str) -> None:
+        self._attempt = attempt
+        self._context = attempt.context
+        self._token = trio.lowlevel.current_trio_token()
+        self._thread = get_ident()
+        #: The same for each attempt of one call.
+        self.tool_call_id = tool_call_id
+
+    @property
+    def run_id(self) -> str:
+        """The id of the calling agent's run."""
+        return self._context.trigger.stamp.run_id
+
+    @property
+    def context_id(self) -> str:
+        """The id of that run's context."""
+        return self._context.trigger.stamp.context_id
+
+    @property
+    def principal(self) -> Principal | None:
+        """Who the run acts for."""
+        return self._context.principal
+
+    def resource(self, resource_type: TypeForm[T]) -> T:
+        """Return the live object of this type that the plane was given."""
+        return self._context.resource(resource_type)
+
+    def emit(self, payload: Emits_contra) -> None:
+        """Publish one of the tool's own events, as the calling agent."""
+        self._in_trio(partial(self._context.emit, payload))
+
+    def emit_and_await(
+        self,
+        payload: Emits_contra,
+        reply_type: TypeForm[T],
+        *,
+        where: Callable[[Envelope[T]], object] | None = None,
+        timeout: float = REPLY_TIMEOUT,
+    ) -> Reply[T]:
+        """Emit a request and get its reply. Await it in an async tool; in a plain one it blocks the tool's thread."""
+        ask = partial(self._context.emit_and_await, payload, reply_type, where=where, timeout=timeout)
+        reply: Any = (
+            self._ask(ask)
+            if get_ident() == self._thread
+            else trio.from_thread.run(self._ask, ask, trio_token=self._token)
+        )
+        return reply  # type: ignore[no-any-return]
+
+    def complete(self) -> None:
+        """End the run as completed."""
+        self._in_trio(self._context.complete)
+
+    def report_usage(self, **report: Unpack[UsageReport]) -> None:
+        """Add a model call to the run's usage."""
+        self._in_trio(partial(self._context.report_usage, **report))
+
+    async def _ask(self, ask: Callable[[], Awaitable[Envelope[T]]]) -> Envelope[T]:
+        self._attempt.scopes.add(scope := trio.CancelScope())
+        try:
+            with scope:
+                return await ask()
+        finally:
+            self._attempt.scopes.remove(scope)
+        raise InvocationError("The tool's attempt was cancelled or timed out while it waited for a reply.")
+
+    def _in_trio(self, call: Callable[[], None]) -> None:
+        if get_ident() == self._thread:
+            call()
+        else:
+            trio.from_thread.run_sync(call, trio_token=self._token)

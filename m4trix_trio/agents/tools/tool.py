@@ -1,0 +1,164 @@
+"""A tool, and `@tool`, which makes one of a typed function."""
+
+import copy
+import inspect
+import math
+import re
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, overload
+
+import attrs
+import msgspec
+
+from ...core import checks
+from ...core.codec import Codec
+from ...core.errors import ToolDefinitionError
+from ...core.events import EventSpec, own_spec
+from ..annotations import Events, agreed_emits, innermost, name_of, resolve, specified
+from .context import ToolContext
+
+NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class Tool:
+    """What `@tool` and `mcp_tools` make. Give it to an agent in `tools=`."""
+
+    name: str
+    description: str
+    #: JSON Schema, with an object at its root.
+    input_schema: Mapping[str, Any]
+    #: Takes a `ToolContext` and the checked arguments. Unless `is_async`, it runs in a worker thread.
+    call: Callable[[ToolContext[Any], Any], Any]
+    is_async: bool
+    input: Codec
+    output: Codec
+    emits: Mapping[type, EventSpec] = attrs.Factory(dict)
+    replies: frozenset[type] = frozenset()
+    timeout: float = math.inf
+    retries: int = 0
+    backoff: float = 0.1
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.name, str) or not NAME.fullmatch(self.name):
+            raise ToolDefinitionError(f"{self.name!r} cannot name a tool. Give name= 1 to 64 letters, digits, _ or -.")
+        checks.amount("timeout", self.timeout)
+        checks.count("retries", self.retries, least=0)
+        checks.amount("backoff", self.backoff, zero=True)
+
+    def __repr__(self) -> str:
+        return f'<Tool "{self.name}">'
+
+
+@overload
+def tool(function: Callable[..., object], /) -> Tool: ...
+
+
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    emits: Events | None = None,
+    replies: Events = (),
+    timeout: float = math.inf,
+    retries: int = 0,
+    backoff: float = 0.1,
+) -> Callable[[Callable[..., object]], Tool]: ...
+
+
+def tool(
+    function: Callable[..., object] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    emits: Events | None = None,
+    replies: Events = (),
+    timeout: float = math.inf,
+    retries: int = 0,
+    backoff: float = 0.1,
+) -> Tool | Callable[[Callable[..., object]], Tool]:
+    """Make a tool of a typed function, whose name, docstring and annotations describe it to a model.
+
+    A first parameter annotated `ToolContext[Emits]` gets the call's context. A plain function runs in a worker
+    thread. `timeout` is for each attempt. After the tool's own exception it is tried up to `retries` more times,
+    `backoff` seconds later and then twice as long each time.
+    """
+
+    def make(function: Callable[..., object]) -> Tool:
+        own_name = name_of(checks.function("A tool", function))
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ToolDefinitionError(f"The tool {own_name} must return its result, not yield it.")
+        signature = inspect.signature(function)
+        parameters = list(signature.parameters.values())
+        hints = [_hint(function, parameter) for parameter in parameters]
+        takes_context = bool(hints) and ToolContext in (hints[0], typing.get_origin(hints[0]))
+        annotated = specified(hints[0], 1)[0] if takes_context else None
+        told, answers = agreed_emits(own_name, emits, replies, annotated)
+        if (told or answers) and not takes_context:
+            raise ToolDefinitionError(f"To emit, the tool {own_name} needs a first parameter annotated ToolContext.")
+        inputs = list(zip(parameters, hints, strict=True))[takes_context:]
+
+        def call(context: ToolContext[Any], arguments: Any) -> object:
+            values = [(parameter, getattr(arguments, parameter.name)) for parameter, _ in inputs]
+            positional = [value for parameter, value in values if parameter.kind is parameter.POSITIONAL_ONLY]
+            keywords = {parameter.name: value for parameter, value in values[len(positional) :]}
+            return function(*[context][:takes_context], *positional, **keywords)
+
+        try:
+            arguments = msgspec.defstruct(
+                "Arguments", [_field(*each) for each in inputs], kw_only=True, forbid_unknown_fields=True
+            )
+            returned = (
+                Any
+                if signature.return_annotation is signature.empty
+                else resolve(signature.return_annotation, function)
+            )
+            input_schema = _schema(arguments)
+            input_codec, output_codec = Codec(arguments, "arguments"), Codec(returned, "result", keeps_secrets=True)
+        except (NameError, TypeError) as error:
+            raise ToolDefinitionError(f"The tool {own_name} has a type that JSON cannot describe: {error}.") from error
+        return Tool(
+            name=own_name if name is None else name,
+            description=inspect.getdoc(innermost(function)) or "",
+            input_schema=input_schema,
+            call=call,
+            is_async=inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__),
+            input=input_codec,
+            output=output_codec,
+            emits={cls: own_spec(cls) for cls in told + answers},
+            replies=frozenset(answers),
+            timeout=timeout,
+            retries=retries,
+            backoff=backoff,
+        )
+
+    return make if function is None else make(function)
+
+
+def _hint(function: Callable[..., object], parameter: inspect.Parameter) -> Any:
+    where = f"The parameter {parameter.name} of the tool {name_of(function)}"
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        raise ToolDefinitionError(f"{where} takes any number of arguments. Use a list or a dict.")
+    if parameter.annotation is parameter.empty:
+        raise ToolDefinitionError(f"{where} has no type, so a model cannot be told what to give. Annotate it.")
+    try:
+        return resolve(parameter.annotation, function)
+    except NameError as error:
+        raise ToolDefinitionError(f"{where} cannot be resolved: {error}. Define its type at module level.") from None
+
+
+def _field(parameter: inspect.Parameter, hint: Any) -> tuple[str, Any, Any]:
+    default = parameter.default
+    if isinstance(default, list | dict | set) or type(default).__hash__ is None:
+        default = msgspec.field(default_factory=lambda: copy.deepcopy(parameter.default))
+    return parameter.name, hint, msgspec.NODEFAULT if default is parameter.empty else default
+
+
+def _schema(arguments: type) -> dict[str, Any]:
+    """msgspec refers to the root from `$defs`, and providers want it in place."""
+    schema = msgspec.json.schema(arguments)
+    definitions = schema.pop("$defs")
+    root: dict[str, Any] = definitions.pop(schema["$ref"].rpartition("/")[2])
+    del root["title"]
+    return root | {"$defs": definitions} if definitions else root

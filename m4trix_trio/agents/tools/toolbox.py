@@ -1,0 +1,194 @@
+"""`ctx.tools`: calling an agent's tools, and describing them to a model.
+
+What a model is told is stored and streamed. So it holds no text of an unhandled exception and no value
+that a tool produced by mistake: the caller and the log get those.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import trio
+
+from ...core import checks
+from ...core.codec import to_json
+from ...core.envelope import new_id
+from ...core.errors import (
+    EmitValidationError,
+    EventValidationError,
+    ReplyTimeoutError,
+    RunEndedError,
+    RunLimitExceededError,
+    ToolCallError,
+    ToolError,
+    ToolExecutionError,
+    ToolInputError,
+    ToolOutputError,
+    ToolTimeoutError,
+)
+from ...observe.tracer import TracedToolCall
+from ..host import Host
+from .context import Attempt, ToolContext
+from .tool import Tool
+
+if TYPE_CHECKING:
+    from ..context import Context
+
+#: These concern the invocation or the run. They are not the tool's failure, and pass through as they are.
+_NOT_THE_TOOLS = (EmitValidationError, RunLimitExceededError, RunEndedError)
+#: The messages of msgspec and the codec that quote no value.
+_HARMLESS = re.compile(
+    r"Expected |Object |JSON is malformed|Input data was|Invalid (RFC|UUID|ISO|base64|decimal)|it (takes|nests) "
+)
+
+
+@attrs.frozen
+class ToolResult:
+    """A tool call as a model should see it: the result as `text`, or what to do about the failure."""
+
+    ok: bool
+    text: str
+    #: The tool's own result, or the error. Neither is for the model.
+    value: Any = None
+    error: ToolCallError | None = None
+
+
+class Toolbox:
+    """The tools of one invocation. Iterating gives each `Tool`."""
+
+    def __init__(self, caller: Context[Any, Any, Any], host: Host) -> None:
+        self._caller = caller
+        self._host = host
+        self._tools = host.agent.tools
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self._tools.values())
+
+    def __len__(self) -> int:
+        return len(self._tools)
+
+    def to_openai(self) -> list[dict[str, Any]]:
+        """The `tools` of a request to OpenAI's chat completions."""
+        return [{"type": "function", "function": _describe(tool, "parameters")} for tool in self]
+
+    def to_anthropic(self) -> list[dict[str, Any]]:
+        """The `tools` of a request to Anthropic's messages."""
+        return [_describe(tool, "input_schema") for tool in self]
+
+    async def execute(self, name: str | Tool, arguments: object = None, *, tool_call_id: str | None = None) -> Any:
+        """Call a tool with a dict or JSON text of arguments, and return its checked result.
+
+        Raises `ToolInputError`, `ToolExecutionError`, `ToolOutputError` or `ToolTimeoutError`.
+        """
+        return (await self._call(name, arguments, tool_call_id)).value
+
+    async def execute_for_model(
+        self, name: str | Tool, arguments: object = None, *, tool_call_id: str | None = None
+    ) -> ToolResult:
+        """`execute`, but each of its four errors becomes a result whose `text` a model can correct itself from."""
+        try:
+            return await self._call(name, arguments, tool_call_id)
+        except ToolCallError as error:
+            if not error.expected:
+                self._host.log(f'tool "{error.tool_name}" of agent "{self._host.agent.id}" failed', error)
+            return ToolResult(False, checks.encodable(error.text), error=error)
+
+    async def _call(self, name: str | Tool, given: object, call_id: str | None) -> ToolResult:
+        await trio.lowlevel.checkpoint()
+        host, call_id = self._caller.live_host("tools.execute"), call_id or new_id()
+        tool = self._find(name.name if isinstance(name, Tool) else name)
+        with host.trace.tool_call(host.agent.id, tool.name, call_id) if host.trace else nullcontext() as traced:
+            returned = await self._try(tool, given, call_id, traced)
+            try:
+                value, data, _ = tool.output.encode(returned, host.max_event_bytes)
+            except EventValidationError as error:
+                text = f'The tool "{tool.name}" gave a result that is not valid. Trying again will not help.'
+                raise ToolOutputError(f"{text} {error}", tool.name, text, error.issues) from error
+        return ToolResult(True, value if isinstance(value, str) else data.decode(), value)
+
+    def _find(self, name: object) -> Tool:
+        if isinstance(name, str) and name in self._tools:
+            return self._tools[name]
+        text = f"There is no tool {str(name)[:80]!r}. The tools are: {', '.join(self._tools) or 'none'}."
+        raise ToolInputError(text, str(name), text, expected=True)
+
+    def _arguments(self, tool: Tool, given: object) -> Any:
+        """Decoded anew for each attempt, which may have changed them."""
+        if given is None or (isinstance(given, str | bytes) and not given.strip()):
+            given = {}
+        try:
+            return tool.input.parse(given, self._host.max_event_bytes)
+        except EventValidationError as error:
+            issue, cause = error.issues[0], error.__cause__
+            by_validator = cause is not None and cause.__cause__ is not None
+            speaks = isinstance(cause, ToolError) or (not by_validator and _HARMLESS.match(issue.message))
+            text = (
+                f'The arguments for "{tool.name}" are not valid at {issue.path}: '
+                f"{issue.message if speaks else 'that value is not allowed'}. "
+                f"Call it again with JSON that fits this schema: {to_json(tool.input_schema).decode()}"
+            )
+            message = f'The arguments for "{tool.name}" are not valid at {issue}.'
+            raise ToolInputError(message, tool.name, text, error.issues, expected=True) from error
+
+    async def _try(self, tool: Tool, given: object, call_id: str, traced: TracedToolCall | None) -> object:
+        attempts, pause = 0, tool.backoff
+        while True:
+            arguments = self._arguments(tool, given)
+            attempts += 1
+            if traced is not None:
+                traced.attempts = attempts
+            try:
+                with trio.move_on_after(tool.timeout):
+                    return await self._attempt(tool, arguments, call_id)
+            except Exception as error:
+                if _leaf(error, _NOT_THE_TOOLS):
+                    raise
+                final = _leaf(error, (ToolError, ReplyTimeoutError))
+                if final or attempts > tool.retries:
+                    raise _failure(tool, error, final) from error
+                self._host.log(f'tool "{tool.name}" raised {type(error).__name__}, and will be tried again')
+            else:
+                text = f'The tool "{tool.name}" did not finish within {tool.timeout:g} s. Its outcome is unknown.'
+                raise ToolTimeoutError(text, tool.name, text)
+            await trio.sleep(pause)
+            pause *= 2
+
+    async def _attempt(self, tool: Tool, arguments: object, call_id: str) -> object:
+        attempt = Attempt(self._caller, self._host, tool)
+        context: ToolContext[Any] = ToolContext(attempt, call_id)
+        try:
+            if tool.is_async:
+                return await tool.call(context, arguments)
+            # Nothing can stop a thread. It is left to finish, with a context that no longer works.
+            return await trio.to_thread.run_sync(tool.call, context, arguments, abandon_on_cancel=True)
+        finally:
+            attempt.close()
+            if attempt.invalid_emit is not None:  # even if the tool caught it
+                raise attempt.invalid_emit
+
+
+def _describe(tool: Tool, schema_key: str) -> dict[str, Any]:
+    return {"name": tool.name, "description": tool.description, schema_key: copy.deepcopy(dict(tool.input_schema))}
+
+
+def _leaf(error: BaseException, kinds: tuple[type[Exception], ...]) -> BaseException | None:
+    """The error of one of these kinds, even if a nursery in the tool has wrapped it."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, (_leaf(inner, kinds) for inner in error.exceptions)), None)
+    return error if isinstance(error, kinds) else None
+
+
+def _failure(tool: Tool, error: Exception, final: BaseException | None) -> ToolExecutionError:
+    if isinstance(final, ToolError):
+        text = str(final)
+    elif final is not None:
+        text = f'The tool "{tool.name}" asked for an answer, and got none in time.'
+    else:
+        text = f'The tool "{tool.name}" failed with an unexpected error.'
+    message = f'The tool "{tool.name}" raised {type(final or error).__name__}: {final or error}'
+    return ToolExecutionError(message, tool.name, text, expected=isinstance(final, ToolError))

@@ -1,0 +1,90 @@
+"""Hooks into a network's runs."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import attrs
+import trio
+
+from ..core.envelope import Meta, StoredEvent
+from ..core.outcome import Outcome
+from ..core.usage import ModelUsage
+
+
+@attrs.define(eq=False)
+class TracedRun:
+    """One object for the whole run, so a tracer can use it as a key. `duration` is set for `on_run_end`."""
+
+    id: str
+    context_id: str
+    principal_id: str | None
+    network: str | None
+    start_event: str
+    parent: TracedRun | None
+    duration: float = 0
+
+
+@attrs.define(eq=False, kw_only=True)
+class _Step:
+    run: TracedRun
+    agent_id: str
+    #: These two are set for the end hook. The error's text is private: it may hold anything.
+    duration: float = 0
+    error: BaseException | None = None
+
+    @property
+    def status(self) -> Literal["ok", "error", "cancelled"]:
+        error = self.error
+        if isinstance(error, BaseExceptionGroup):
+            return "cancelled" if error.split(trio.Cancelled)[1] is None else "error"
+        return "ok" if error is None else "cancelled" if isinstance(error, trio.Cancelled) else "error"
+
+
+@attrs.define(eq=False, kw_only=True)
+class TracedInvocation(_Step):
+    """An agent handling one event."""
+
+    trigger: str
+    trigger_meta: Meta
+
+
+@attrs.define(eq=False, kw_only=True)
+class TracedToolCall(_Step):
+    """A call of a tool, with all its attempts."""
+
+    tool: str
+    id: str
+    attempts: int = 0
+
+
+class Tracer:
+    """Subclass it, and override the hooks that you need. They must not block. One that raises harms no run.
+
+    The start and end hooks of an invocation or a tool call run in the task that does it, so they can set and reset
+    context variables. `on_run_start` sees those of the run's caller.
+    """
+
+    def on_run_start(self, run: TracedRun) -> None:
+        """A run is about to admit its start event."""
+
+    def on_run_end(self, run: TracedRun, outcome: Outcome) -> None:
+        """Its end is written."""
+
+    def on_event(self, run: TracedRun, event: StoredEvent) -> None:
+        """An event, durable or transient, is delivered. Its secrets are redacted."""
+
+    def on_invocation_start(self, invocation: TracedInvocation) -> None:
+        """An agent begins to handle an event."""
+
+    def on_invocation_end(self, invocation: TracedInvocation) -> None:
+        """It has returned, raised or been cancelled."""
+
+    def on_tool_start(self, call: TracedToolCall) -> None:
+        """An agent calls a tool."""
+
+    def on_tool_end(self, call: TracedToolCall) -> None:
+        """The call has succeeded, failed for good or been cancelled."""
+
+    def on_usage(self, run: TracedRun, agent_id: str, usage: ModelUsage, model: str | None) -> None:
+        """An agent or a tool of this run has reported usage."""

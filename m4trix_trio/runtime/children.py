@@ -1,0 +1,66 @@
+"""Runs that an agent starts and waits for.
+
+A child is held in its caller's task, so whatever cancels the caller cancels the child. It takes no turn and
+passes a closing plane, since its parent is already in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from ..core import checks
+from ..core.errors import ConcurrencyDeadlockError
+from ..core.outcome import Outcome
+from ..wiring.setup import MAIN
+
+if TYPE_CHECKING:
+    from .live import LiveRun
+    from .worker import Worker
+
+
+class Child:
+    """A child run that has been checked, and has not started."""
+
+    def __init__(self, caller: Worker, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> None:
+        self._caller = caller
+        self._context_id = None if context_id is None else checks.identifier("context_id", context_id)
+        self._limits = caller.run.rules.limits.override(limits, beside="context_id")
+        self._start = caller.run.services.prepare(payload, MAIN)
+
+    async def execute(self, *, log_failure: bool) -> Outcome:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        caller, parent, name = self._caller, self._caller.run, self._start[0].name
+        if caller.closed and not caller.is_spared:
+            raise parent.ended_error()
+        cause = caller.new_stamp(None)
+        if breach := parent.rules.check_depth(name, cause.depth):
+            raise parent.breach(breach)
+        run = parent.new_child(caller, self._context_id, self._limits, self._start)
+        parent.services.registry.arrive(run, "parallel")
+        if breach := run.rules.check_depth(name, cause.depth):
+            run.end(breach)
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        outcome = await run.execute(cause)
+        if log_failure:
+            run.log_failure()
+        return outcome
+
+
+def callers_of(run: LiveRun) -> Iterator[Worker]:
+    """The invocations that are waiting for this run, nearest first."""
+    while run.caller is not None:
+        yield run.caller
+        run = run.caller.run
+
+
+def cap_deadlock(worker: Worker) -> ConcurrencyDeadlockError | None:
+    """The error for a worker that is about to wait for a permit, if one of its callers holds one."""
+    if all(caller.binding is not worker.binding for caller in callers_of(worker.run)):
+        return None
+    return ConcurrencyDeadlockError(
+        f'Agent "{worker.agent.id}" is at concurrency={worker.agent.concurrency}, and an invocation of it is waiting '
+        "for this child run, so the child might wait for ever. Start child runs from an agent with no cap."
+    )

@@ -1,0 +1,192 @@
+"""A run's life, from the point of view of the task that holds it.
+
+The holder sleeps from the start event to the ending. Both timeouts are the deadline of its nursery, and Trio
+tells it of any cancellation in the cancelling call, so that ending takes its place in the order at once.
+When every task of the run has exited, the holder writes the run-end event.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import msgspec
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from ..core.codec import Draft
+from ..core.envelope import Meta, new_id
+from ..core.limits import Limits
+from ..core.outcome import Outcome
+from ..core.principal import Principal
+from ..core.scheduling import ungrouped
+from ..stores import StoreKey
+from ..stores.interface import duplicate_run
+from ..wiring.routes import Route
+from . import endings
+from .live import LiveRun
+
+if TYPE_CHECKING:
+    from .services import Services
+    from .worker import Worker
+
+
+class HeldRun(LiveRun):
+    """Once made, it must be held or finished."""
+
+    __slots__ = ("_if_cancelled", "_milestone", "_start", "context_hold")
+
+    def __init__(
+        self,
+        services: Services,
+        context_id: str | None,
+        run_id: str | None,
+        principal: Principal | None,
+        limits: Limits,
+        start: tuple[Route, Draft],
+        caller: Worker | None = None,
+    ) -> None:
+        key, store = StoreKey.of(new_id() if context_id is None else context_id, principal), services.store
+        self.context_hold = store.hold(key, named=context_id is not None) if hasattr(store, "hold") else None
+        super().__init__(services, key, run_id, principal, limits, self.context_hold, caller)
+        self._start: tuple[Route, Draft] | None = start
+        self._milestone: trio.Event | None = None
+
+    def new_child(self, caller: Worker, context_id: str | None, limits: Limits, start: tuple[Route, Draft]) -> HeldRun:
+        return HeldRun(self.services, context_id, None, self.principal, limits, start, caller)
+
+    @property
+    def id_is_used(self) -> bool:
+        """As far as a store that never waits can say."""
+        return self.id is not self.token and self.context_hold is not None and self.context_hold.has_run(self.id)
+
+    @enable_ki_protection
+    async def hold(self, if_cancelled: str, cause: Meta | None = None) -> None:
+        """Take the run from its start event to its end, in the calling task. A child's start has a `cause`."""
+        self._if_cancelled = if_cancelled
+        try:
+            if self.id_is_used:
+                self.store_failed(duplicate_run(self.key, self.id))
+            if self.rules.ending is None:
+                with ungrouped:
+                    async with trio.open_nursery() as self.nursery:
+                        await self._live(cause)
+        finally:
+            await self.finish()
+
+    async def _live(self, cause: Meta | None) -> None:
+        try:
+            self._begin(cause)
+            if self.rules.ending is None:
+                await self.alarm.wait(self._cancelled)
+            if self.spared is not None and self.spared.active is not None:
+                self.spared.scope.relative_deadline = self.services.options.end_grace
+            if self.writer is not None:
+                await self.writer.wait(self.seq)
+        except BaseException:
+            self.end(endings.cancelled(self._if_cancelled))
+            raise
+
+    def _begin(self, cause: Meta | None) -> None:
+        assert self._start is not None
+        (route, draft), self._start = self._start, None
+        self._expires = self.services.clock() + self.rules.limits.max_duration
+        if (observer := self.services.observer) is not None:
+            parent = self.caller.run.trace if self.caller else None
+            self.trace = observer.start_run(self.id, self.key.context_id, self._principal_id, route.name, parent)
+            self._append = self._append and self.trace.timed(self._append)
+        stamp = self.stamp(None) if cause is None else self.stamp(None, cause.depth, cause.causation_id)
+        self.admit_from_outside(route, draft, stamp)
+        self._reach_milestone()
+
+    def _cancelled(self) -> None:
+        """The holder's nursery was cancelled, from outside or by its own deadline."""
+        limits = self.rules.limits
+        if self.services.clock() < self._deadline:
+            ending = endings.cancelled(self._if_cancelled)
+        elif self._deadline == self._expires:
+            ending = endings.max_duration(limits.max_duration)
+        else:
+            lacks = [lack for worker in self.workers.values() if worker.memo and (lack := worker.memo.lacking())]
+            ending = endings.idle_timeout(limits.idle_timeout, self._last_name, lacks)
+        self.end(ending, already_cancelled=True)
+
+    @enable_ki_protection
+    async def finish(self) -> None:
+        """Every task of the run has exited: write its end. A run that admitted nothing leaves nothing."""
+        ending = self.rules.ending
+        assert ending is not None
+        payload = ending.payload
+        if self.rules.usage is not None:
+            payload = msgspec.structs.replace(payload, usage=self.rules.usage)
+        if not self.seq or self.refusal is not None:
+            self._leave(Outcome(self.id, self._context_id, payload, ending.error))
+            return
+        route, draft = self.services.lifecycle(payload)
+        envelope = self.preview(route, draft, None)
+        event = envelope.to_stored(route.channels)
+        try:
+            if self._append is not None:
+                self._append(event)
+            elif self.writer is not None and (self.writer.began or not self.writer.failed):
+                await self.writer.write_end(event)
+        finally:
+            self.deliver(route, envelope)
+            self._leave(Outcome(self.id, self._context_id, payload, ending.error, ending.event, event))
+
+    def _leave(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self.workers.clear()
+        if self.context_hold is not None:
+            self.context_hold.release()
+        self.services.registry.leave(self, outcome if outcome.end_event else None)
+        if self.audience is not None:
+            for reader in self.audience.everyone():
+                reader.finish(self.refusal)
+        if self.trace is not None:
+            self.trace.end(outcome, self.rules.events)
+        self.spared = self.caller = self.folds = self.trace = self.context_hold = self._append = None
+        self._reach_milestone()
+
+    def log_failure(self) -> None:
+        """For a failure that no caller is raising."""
+        if self.outcome is not None and self.outcome.error is not None and self.refusal is None:
+            self.log(f"it failed with {self.outcome.kind}", self.outcome.error)
+
+    # Waiting for the run, from any task
+
+    async def begun(self) -> bool:
+        """Return True once the start event is stored, or False once the run has finished without that."""
+        if not self.seq and self.outcome is None:
+            await self._next_milestone()
+        if self.seq and (self.writer is None or await self.writer.wait(1)):
+            return True
+        await self.finished()
+        return False
+
+    async def finished(self) -> Outcome:
+        """Not a checkpoint if the run has finished."""
+        while self.outcome is None:
+            await self._next_milestone()
+        return self.outcome
+
+    async def execute(self, cause: Meta | None = None) -> Outcome:
+        """Hold the run for a caller who will raise or log its failure."""
+        try:
+            await self.hold("caller-cancelled", cause)
+        except BaseException:
+            self.log_failure()
+            raise
+        if self.refusal is not None:
+            raise self.refusal
+        return await self.finished()
+
+    def _reach_milestone(self) -> None:
+        if self._milestone is not None:
+            self._milestone.set()
+            self._milestone = None
+
+    async def _next_milestone(self) -> None:
+        """The run admits its start event, or finishes."""
+        if self._milestone is None:
+            self._milestone = trio.Event()
+        await self._milestone.wait()
