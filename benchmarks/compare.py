@@ -71,9 +71,11 @@ ROWS = {
     "many-runs": Row("many-runs", 4_000, "runs/s", 2.2),
     "token-stream": Row("token-stream", 100_000, "tokens/s", 0.7),
     "parked-runs": Row("parked-runs", 5_000, "bytes/run", 0.65, figure="bytes_per_run"),
+    "sqlite-runs": Row("sqlite-runs", 500, "runs/s", 10, (LANGGRAPH,)),
     "long-chat": Row("long-chat", 2_000, "turns/s", 10, CHECKPOINTED_CHATS),
     "long-chat-list": Row("long-chat", 2_000, "turns/s", 3, CHECKPOINTED_CHATS, Driver(OURS.name, OURS.file, "list")),
     "compacted-chat": Row("compacted-chat", 20_000, "turns/s", 1 / 1.3, (Driver("ours at 200", OURS.file, n=200),)),
+    "resume-session": Row("resume-session", 100_000, "resumes/s", 1 / 1.5, (Driver("ours at 100", OURS.file, n=100),)),
     "cold-read": Row("cold-read", 100_000, "events/s", 10 / 12, (Driver("ours at 10,000", OURS.file, n=10_000),)),
 }
 

@@ -1,7 +1,11 @@
 """m4trix_trio, through its public API: validation and history on, only max_events and max_depth lifted."""
 
 import math
+import sqlite3
 from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 import trio
@@ -18,10 +22,12 @@ from m4trix_trio import (
     Plane,
     Segment,
     SegmentedFold,
+    SegmentedState,
     agent,
     event,
     strategies,
 )
+from m4trix_trio.stores import open_sqlite_store
 
 
 class Msg(msgspec.Struct, frozen=True):
@@ -172,6 +178,15 @@ async def many_runs(n: int, meter: Meter) -> None:
         await time_runs(plane, n, meter)
 
 
+async def sqlite_runs(n: int, meter: Meter) -> None:
+    """Each of a run's five events is committed, with synchronous=FULL, before anything acts on it."""
+    with TemporaryDirectory() as folder:
+        async with open_sqlite_store(Path(folder, "runs.db")) as store, chain().run(store=store) as plane:
+            await time_runs(plane, n, meter)
+        with closing(sqlite3.connect(Path(folder, "runs.db"))) as db:
+            assert db.execute("SELECT count(*) FROM events").fetchone() == (5 * n,)
+
+
 async def token_stream(n: int, meter: Meter) -> None:
     tally = Tally()
 
@@ -261,6 +276,12 @@ async def compacted_chat(n: int, meter: Meter) -> None:
     await chat(n, meter, assistant)
 
 
+def alone(one: Agent) -> AgentNetwork:
+    return AgentNetwork.setup(
+        lambda net: net.register_agent(one).subscribe("main").publish_to("main"), max_events=math.inf
+    )
+
+
 async def cold_read(n: int, meter: Meter) -> None:
     """The first read of a segmented fold, over a history of n events."""
     turns = conversation()
@@ -275,11 +296,37 @@ async def cold_read(n: int, meter: Meter) -> None:
         assert [segment.data.flag for segment in state.segments] == [False] * (n // 2)
         ctx.complete()
 
-    def wire(net: NetworkSetup) -> None:
-        net.register_agent(assistant).subscribe("main").publish_to("main")
-
-    async with AgentNetwork.setup(wire, max_events=math.inf).run() as plane:
+    async with alone(assistant).run() as plane:
         await plane.execute(Ping(0, TEXT, True))
+
+
+async def resume_session(n: int, meter: Meter) -> None:
+    """Open the file and the session, and take a turn, in a compacted session that began with n events."""
+    turns, resumes = conversation(), 30
+
+    @agent(folds=[turns])
+    async def assistant(ctx: Context[Ping, Begin | Done]) -> None:
+        for i in range(0, ctx.payload.i, 2):
+            ctx.emit(Begin(i, TEXT, True))
+            ctx.emit(Done(i + 1, TEXT, True))
+        if ctx.payload.i:
+            await ctx.compact(turns, lambda state: SegmentedState(len(state.segments) - 5, state.segments[-5:]))
+        assert (await ctx.read(turns)).summary == n // 2 - 5
+        ctx.complete()
+
+    async def turn(mode: str, events: int) -> None:
+        async with (
+            open_sqlite_store(Path(folder, "session.db")) as store,
+            alone(assistant).run(store=store) as plane,
+            plane.open_session("chat", mode=mode) as session,
+        ):
+            await session.execute(Ping(events, TEXT, True))
+
+    with TemporaryDirectory() as folder:
+        await turn("create", n)
+        with meter.time(resumes):
+            for _ in range(resumes):
+                await turn("resume", 0)
 
 
 if __name__ == "__main__":
@@ -293,6 +340,8 @@ if __name__ == "__main__":
             "many-runs": many_runs,
             "token-stream": token_stream,
             "parked-runs": parked_runs,
+            "sqlite-runs": sqlite_runs,
+            "resume-session": resume_session,
             "long-chat": long_chat,
             "compacted-chat": compacted_chat,
             "cold-read": cold_read,

@@ -48,6 +48,10 @@ from .core.errors import (
     RunLimitExceededError,
     RunTimeoutError,
     RunUnavailableError,
+    SessionClosedError,
+    SessionExistsError,
+    StoreError,
+    StoreFormatError,
     StoreTimeoutError,
     SubscriberOverflowError,
     ToolCallError,
@@ -58,6 +62,7 @@ from .core.errors import (
     ToolOutputError,
     ToolTimeoutError,
     UnknownRunError,
+    UnknownSessionError,
     WiringIssue,
 )
 from .core.events import event
@@ -67,6 +72,7 @@ from .core.outcome import Outcome
 from .core.principal import Principal
 from .core.secret import Secret
 from .core.usage import ModelUsage, Usage
+from .extras import needs_extra
 from .folds import strategies
 from .folds.cache import FoldCacheOptions
 from .folds.checkpoints import is_fold_checkpoint
@@ -80,6 +86,7 @@ from .runtime.handle import Run
 from .runtime.network import AgentNetwork
 from .runtime.options import RunOptions
 from .runtime.plane import Plane, PlaneStatistics
+from .runtime.session import Session
 from .runtime.stream import EventStream
 from .stores import EventPage, History
 from .wiring import proxy
@@ -158,6 +165,11 @@ __all__ = [
     "Segment",
     "SegmentedFold",
     "SegmentedState",
+    "Session",
+    "SessionClosedError",
+    "SessionExistsError",
+    "StoreError",
+    "StoreFormatError",
     "StoreTimeoutError",
     "StoredEvent",
     "SubscriberOverflowError",
@@ -177,6 +189,7 @@ __all__ = [
     "TracedToolCall",
     "Tracer",
     "UnknownRunError",
+    "UnknownSessionError",
     "Usage",
     "ViewResult",
     "WiringIssue",
@@ -187,6 +200,7 @@ __all__ = [
     "is_fold_checkpoint",
     "join",
     "mcp_tools",
+    "needs_extra",
     "proxy",
     "stores",
     "strategies",

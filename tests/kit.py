@@ -1,8 +1,11 @@
 """Events, stores and shortcuts that many tests share."""
 
+import os
+import shutil
 from typing import Any
 
 import msgspec
+import pytest
 import trio
 
 from m4trix_trio import AgentNetwork, agent, event
@@ -135,3 +138,10 @@ def failing_on(name, error=None):
             raise error or OSError("the disk at /secret/path is full")
 
     return hook
+
+
+def needs_program(name):
+    """The program's path. Without it the test is skipped, unless M4TRIX_NO_SKIPS is set, as it is in CI."""
+    if (path := shutil.which(name)) is None:
+        (pytest.fail if os.environ.get("M4TRIX_NO_SKIPS") else pytest.skip)(f"{name} is not installed")
+    return path

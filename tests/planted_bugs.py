@@ -46,7 +46,7 @@ BUGS = {
         "        if self._outbox and route.durable:\n",
     ),
     "a write is tried only twice": ("runtime/writer.py", "(0.0, 0.010, 0.020)", "(0.0, 0.010)"),
-    "a retried batch is stored twice": ("stores/memory.py", "context.position_of(events[-1].meta.event_id)", "None"),
+    "a retried batch is stored twice": ("stores/log.py", "self.position_of(events[-1].meta.event_id)", "None"),
     "two run ends": (
         "runtime/holder.py",
         "                self._append(event)\n",
@@ -114,7 +114,7 @@ BUGS = {
         "place_of(event.meta.event_id) <= delivered",
         "True",
     ),
-    "a page loses its cursor": ("stores/memory_log.py", "else limit + 1", "else limit"),
+    "a page loses its cursor": ("stores/log.py", "limit + backward", "limit"),
 }
 
 

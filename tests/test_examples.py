@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -116,3 +117,18 @@ def test_the_tcp_server_keeps_conversations_apart_and_outlives_bad_clients():
 def test_the_patterns_page_has_each_examples_own_diagram(example):
     diagram = run(f"examples/{example}.py", "--graph").stdout
     assert f"```mermaid\n{diagram}```" in (ROOT / "docs/patterns.md").read_text(encoding="utf-8")
+
+
+def test_of_two_answers_to_a_slow_approval_the_first_wins(tmp_path):
+    def command(*arguments):
+        return run("examples/slow_approval.py", tmp_path / "orders.db", *arguments).stdout
+
+    assert command("request", "a", 25) == command("request", "b", 25) == "The refund of 25 is waiting for an answer.\n"
+    assert (
+        command("reject", "a") + command("approve", "a")
+        == "The refund of 25 is rejected.\nToo late. The refund of 25 is rejected.\n"
+    )
+    with ThreadPoolExecutor() as pool:
+        at_once = list(pool.map(command, ["approve", "reject"], "bb"))
+    assert len({said.removeprefix("Too late. ") for said in at_once}) == 1
+    assert any(said.startswith("Too late.") for said in at_once)

@@ -79,38 +79,48 @@ class _GatherSets(_Sets):
         self._plan_name, self._part_names, self._count = plan, parts, count
         #: For each key, the plans that lack parts, by event id: the payload, the number needed, and the parts so far.
         self._plans: dict[Hashable, OrderedDict[str, tuple[object, int, list[object]]]] = {}
-        #: For each key, the parts that came before their plan.
-        self._early: dict[Hashable, deque[object]] = {}
-        self._fired: set[str | None] = set()
+        #: The parts that have no plan yet, by key and, if a plan that has fired triggered them, by that plan's id.
+        self._early: dict[tuple[Hashable, str | None], deque[object]] = {}
+        self._seen: set[tuple[Hashable, str | None]] = set()
+        #: For each key and trigger, the last plan that was emitted for it.
+        self._siblings: dict[tuple[Hashable, str | None], str] = {}
 
     def add(self, envelope: Envelope[Any]) -> Sequence[object] | None:
         key, meta = self.key(envelope.payload), envelope.meta
+        plans, cause = self._plans.setdefault(key, OrderedDict()), meta.causation_id
         if envelope.name == self._plan_name:
+            self._seen.add((key, plan_id := meta.event_id))
             if type(needed := self._count(envelope.payload)) is not int or needed < 0:
-                raise checks.refuse(f'The count= of "{self.agent_id}"', "a whole number from 0", type(needed))
-            early, plan_id = self._early.get(key, deque()), meta.event_id
-            parts = [early.popleft() for _ in range(min(needed, len(early)))]
-            plans = self._plans.setdefault(key, OrderedDict())
+                raise checks.refuse(f'The count= of "{self.agent_id}"', "a whole number from 0", needed)
+            self._siblings[key, cause] = plan_id
+            parts: list[object] = []
+            for early in self._early.get((key, cause)), self._early.get((key, None)):
+                while early and len(parts) < needed:
+                    parts.append(early.popleft())
             plans[plan_id] = envelope.payload, needed, parts
-        elif meta.causation_id in self._fired:
-            return None  # one more than its plan announced, which must not count for the next
-        elif plans := self._plans.get(key, OrderedDict()):
-            plan_id = meta.causation_id if meta.causation_id and meta.causation_id in plans else next(iter(plans))
-            plans[plan_id][2].append(envelope.payload)
         else:
-            self._early.setdefault(key, deque()).append(envelope.payload)
-            return None
+            # Of a plan's parts, any beyond its count must not go to the next plan.
+            surplus = (key, cause) in self._seen
+            choices = [self._siblings.get((key, cause)), cause] if surplus else [next(iter(plans), None)]
+            if (plan_id := next((each for each in choices if each and each in plans), "")) == "":
+                self._early.setdefault((key, cause if surplus else None), deque()).append(envelope.payload)
+                return None
+            plans[plan_id][2].append(envelope.payload)
         plan, needed, parts = plans[plan_id]
         if len(parts) < needed:
             return None
         del plans[plan_id]
-        self._fired.add(plan_id)
         return plan, parts
 
     def missing(self) -> Counter[str]:
         parts = sum(needed - len(got) for plans in self._plans.values() for _, needed, got in plans.values())
         any_part = " or ".join(f'"{name}"' for name in self._part_names)
-        return Counter({f'"{self._plan_name}"': sum(map(bool, self._early.values())), any_part: parts})
+        return Counter(
+            {
+                f'"{self._plan_name}"': sum(bool(early) and not cause for (_, cause), early in self._early.items()),
+                any_part: parts,
+            }
+        )
 
 
 def join(*event_types: type, key: Key | None = None, **options: Any) -> Callable[[Function], Agent]:
@@ -156,6 +166,8 @@ def _decorator(
     options: dict[str, Any],
     new_sets: Callable[[str], _Sets],
 ) -> Callable[[Function], Agent]:
+    if odd := options.keys() - {"emits", "replies", "folds", "tools", "params", "concurrency", "id"}:
+        raise AgentDefinitionError(f"There is no option {min(odd)} here. Use those of @agent, but for listens_to.")
     if key is not None:
         checks.plain_function("key", key)
 

@@ -274,5 +274,25 @@ class FencedError(M4trixError):
     """The context does not end where the writer expected: someone else has appended."""
 
 
-class StoreTimeoutError(M4trixError):
+class SessionExistsError(M4trixError):
+    """A session was to be created in a context that has events."""
+
+
+class UnknownSessionError(M4trixError, LookupError):
+    """A session was to be resumed in a context that has no events."""
+
+
+class SessionClosedError(M4trixError):
+    """A session was used after its block."""
+
+
+class StoreError(M4trixError):
+    """A store could not be opened, read or written."""
+
+
+class StoreFormatError(StoreError):
+    """What a store was to open is of a newer version, of another program, or damaged. It was left untouched."""
+
+
+class StoreTimeoutError(StoreError):
     """The store did not answer within `store_timeout`."""

@@ -70,6 +70,10 @@ async def compact_to_fit(
         raise _unsupported(fold, "it has no type for a summary. Give it summary=")
     if summarize is None and fold.has_summary:
         raise ArgumentError(f'Fold "{fold.name}" keeps a summary, so compact needs summarize= to make it.')
+    if keep_from is not None:
+        checks.plain_function("keep_from", keep_from)
+    if summarize is not None:
+        checks.function("summarize", summarize)
     counter = view.new_budget(budget)
     room = budget / 2 if keep_tokens is None else checks.amount("keep_tokens", keep_tokens, unit="tokens", zero=True)
 

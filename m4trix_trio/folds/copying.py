@@ -28,10 +28,7 @@ def is_immutable(declared: Any) -> bool:
 
 
 def copied(state: T) -> T:
-    try:
-        duplicate: T = _copy(state)
-    except RecursionError:  # it contains itself
-        duplicate = copy.deepcopy(state)
+    duplicate: T = _copy(state, {})
     return duplicate
 
 
@@ -39,38 +36,51 @@ def _all_immutable(values: Iterable[object]) -> bool:
     return all(map(is_immutable, set(map(type, values))))
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: Any, memo: dict[int, Any]) -> Any:
+    """`memo` is as in `deepcopy`: what is reached twice is copied once."""
     cls: Any = type(value)
     if is_immutable(cls):
         return value
-    if cls is list or cls is tuple:
-        return cls(_copies(value))
+    if id(value) in memo:
+        return memo[id(value)]
+    if cls is tuple:
+        return memo.setdefault(id(value), tuple(_copies(value, memo)))
+    if cls is list:
+        items = memo[id(value)] = []
+        items += _copies(value, memo)
+        return items
     if cls is dict:
-        return (
-            value.copy() if _all_immutable(value.values()) else dict(zip(value, _copies(value.values()), strict=True))
-        )
+        entries = memo[id(value)] = value.copy()
+        if not _all_immutable(value.values()):
+            entries.update(zip(value, _copies(value.values(), memo), strict=True))
+        return entries
     if cls is set and _all_immutable(value):
-        return value.copy()
+        return memo.setdefault(id(value), value.copy())
     if isinstance(value, Envelope):
-        return value.copy()
+        return memo.setdefault(id(value), value.copy())
     if (names := field_names(value)) is None:
-        return copy.deepcopy(value)
-    record = copy.copy(value)
+        return copy.deepcopy(value, memo)
+    record = memo[id(value)] = copy.copy(value)
+    attributes = getattr(value, "__dict__", {})
     for name in names:
-        set_field(record, name, _copy(getattr(value, name)))
+        if name not in attributes:
+            set_field(record, name, _copy(getattr(value, name), memo))
+    if attributes:
+        vars(record).update(zip(attributes, _copies(attributes.values(), memo), strict=True))
     return record
 
 
-def _copies(values: Any) -> Any:
+def _copies(values: Any, memo: dict[int, Any]) -> Any:
     classes = set(map(type, values))
     if all(map(is_immutable, classes)):
         return values
-    if len(classes) == 1:
-        cls = classes.pop()
-        if cls is dict and _all_immutable(chain.from_iterable(map(dict.values, values))):
-            return map(dict.copy, values)
-        if issubclass(cls, msgspec.Struct) and _all_immutable(
-            chain.from_iterable(map(msgspec.structs.astuple, values))
-        ):
-            return map(cls.__copy__, values)  # type: ignore[attr-defined]
-    return map(_copy, values)
+    cls: Any = classes.pop()
+    ids = list(map(id, values))
+    is_struct = issubclass(cls, msgspec.Struct) and not cls.__struct_config__.dict
+    if (cls is dict or is_struct) and not classes and len(set(ids)) == len(ids) and memo.keys().isdisjoint(ids):
+        parts: Any = msgspec.structs.astuple if is_struct else dict.values
+        if _all_immutable(chain.from_iterable(map(parts, values))):
+            copies = list(map(cls.__copy__ if is_struct else dict.copy, values))
+            memo.update(zip(ids, copies, strict=True))
+            return copies
+    return [_copy(value, memo) for value in values]

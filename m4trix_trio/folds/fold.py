@@ -27,6 +27,16 @@ Report = Callable[[StoredEvent | Envelope[Any], str], None]
 Step = Callable[[Any, Envelope[Any], Report], Any]
 
 
+def checked_type(name: str, declared: Any) -> Any:
+    if (
+        declared is None
+        or isinstance(declared, type)
+        or type(declared).__module__ in ("types", "typing", "typing_extensions")
+    ):
+        return declared
+    raise checks.refuse(name, "a type, such as tuple[str, ...]", declared)
+
+
 class Fold(ABC, Generic[S]):
     """What `ContextFold` and `SegmentedFold` share.
 
@@ -59,12 +69,12 @@ class Fold(ABC, Generic[S]):
         """The state, in a form that later events cannot change and that one reader may keep."""
 
     def apply_all(self, events: Iterable[object]) -> S:
-        """Fold envelopes, stored events or bare payloads from the initial state, with no network."""
+        """Fold envelopes, stored events or bare payloads from the initial state. Checkpoints are passed over."""
         working, run_id, context_id = self.begin(), new_id(), new_id()
         for event in events:
             if not isinstance(event, Envelope | StoredEvent):
                 event = lone_envelope(spec_of(type(event)), event, run_id, context_id)
-            if event.name in self.specs:
+            if event.name in self.specs and not self.specs[event.name].transient:
                 stored = event.to_stored(()) if isinstance(event, Envelope) else event
                 working = self.apply(working, stored, self._report_to_default_logger)
         return self.snapshot(working)
@@ -139,7 +149,7 @@ class ContextFold(Fold[S]):
         version: int = 1,
         on_undecodable: OnUndecodable = "raise",
     ) -> None:
-        super().__init__(name, state, scope, version, on_undecodable)
+        super().__init__(name, checked_type("state", state), scope, version, on_undecodable)
         self._initial = checks.plain_function("initial", initial)
 
     def on(self, event_type: TypeForm[E]) -> Callable[[Callable[[S, Envelope[E]], S]], Callable[[S, Envelope[E]], S]]:
@@ -173,5 +183,7 @@ class ContextFold(Fold[S]):
     @cached_property
     def _may_be_none(self) -> bool:
         if self.state_type is None:
-            return not isinstance(self._initial(), list | dict | set)
+            return is_immutable(
+                type(self._initial())
+            )  # a handler that changes a state in place may forget to return it
         return any(member in (type(None), Any, object) for member in members(self.state_type))

@@ -52,9 +52,9 @@ class FoldReader:
         async with self._lock:
             self._start, self._folded = "cold" if self._cursor is None else "warm", 0
             for _ in range(MAX_REBASES):
-                if self._cursor is None:
+                if restored := self._cursor is None:
                     await (self._restore() if self._run_id is None else self._read_run(self._run_id))
-                if (cursor := await self._catch_up()) is not None:
+                if (cursor := await self._catch_up(restored)) is not None:
                     if self._observer is not None:
                         self._observer.measure(
                             "m4trix.fold.read.events", self._folded, fold=self._fold.name, start=self._start
@@ -66,30 +66,46 @@ class FoldReader:
             "follow its cursors: check it with run_store_contract."
         )
 
-    async def _catch_up(self) -> str | None:
-        """Return the new cursor, or None if the state must be made again."""
-        while True:
+    async def _catch_up(self, restored: bool) -> str | None:
+        """Return the new cursor, or None if the state must be made again.
+
+        If this read has `restored` the state, a newer checkpoint came after the read began. So it stops just
+        before that one, and frequent compaction cannot keep it from ever finishing.
+        """
+        limit, is_last = PAGE_EVENTS, False
+        # START is a cursor of every history, so a checkpoint must not be made from it.
+        head = (await self._store.read_context(self._key, limit=1)).head if self._cursor == START else None
+        while limit:
             cursor = self._cursor
-            page = await self._store.read_context(self._key, after=cursor, names=self._names, limit=PAGE_EVENTS)
+            page = await self._store.read_context(self._key, after=cursor, names=self._names, limit=limit)
             if page.reset:
                 self._start = "reset"
                 return None
-            if not self._knows_checkpoints(page.events):
-                return None
+            if (known := self._before_new_checkpoint(page.events)) < len(page.events):
+                if not restored or is_last:
+                    return None
+                limit, is_last = known, True
+                continue
+            if any(
+                event.name == self._checkpoint_name and event.meta.event_id == self._weighed for event in page.events
+            ):
+                self._weighed = None
             await self._apply(page.events)
-            self._cursor = page.head or cursor
-            if len(page.events) < PAGE_EVENTS:
-                self._ahead.clear()
-                return self._cursor if self._weighed is None else None
+            self._cursor = page.head or (head if cursor == START and head else cursor)
+            if is_last or len(page.events) < limit:
+                break
+        self._ahead.clear()
+        return self._cursor if self._weighed is None else None
 
-    def _knows_checkpoints(self, events: Sequence[StoredEvent]) -> bool:
-        for event in events:
+    def _before_new_checkpoint(self, events: Sequence[StoredEvent]) -> int:
+        weighed = self._weighed
+        for index, event in enumerate(events):
             if event.name == self._checkpoint_name:
-                if self._weighed is None:
-                    return False
-                if event.meta.event_id == self._weighed:
-                    self._weighed = None
-        return True
+                if weighed is None:
+                    return index
+                if event.meta.event_id == weighed:
+                    weighed = None
+        return len(events)
 
     async def _apply(self, events: Sequence[StoredEvent]) -> None:
         self._cursor = None

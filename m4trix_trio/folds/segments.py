@@ -11,7 +11,7 @@ from ..core import checks
 from ..core.envelope import Envelope
 from ..core.errors import ContextFoldDefinitionError
 from .copying import copied, is_immutable
-from .fold import Fold, OnUndecodable, Report, Scope
+from .fold import Fold, OnUndecodable, Report, Scope, checked_type
 
 D = TypeVar("D")
 E = TypeVar("E")
@@ -62,7 +62,9 @@ class SegmentedFold(Fold[SegmentedState[D, U]]):
         version: int = 1,
         on_undecodable: OnUndecodable = "raise",
     ) -> None:
-        super().__init__(name, SegmentedState[data, summary], scope, version, on_undecodable)  # type: ignore[valid-type]
+        generic: Any = SegmentedState
+        state_type = generic[checked_type("data", data), checked_type("summary", summary)]
+        super().__init__(name, state_type, scope, version, on_undecodable)
         self.has_summary = summary is not None
 
     def open(

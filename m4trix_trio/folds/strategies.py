@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..core import checks
+from .copying import copied
 from .segments import Segment, SegmentedState
 from .views import Budget, Strategy
 
@@ -67,7 +68,7 @@ def elide(keep_newest: int, map: Callable[[Any], Any], where: Callable[[Any], ob
     def shorten(state: State, budget: Budget) -> State:
         segments = list(_segments(state))
         for at, segment in enumerate(segments[: int(max(0, len(segments) - keep_newest))]):
-            if (where is None or where(segment.data)) and (data := map(segment.data)) is not segment.data:
+            if (where is None or where(segment.data)) and (data := map(copied(segment.data))) is not segment.data:
                 segments[at] = Segment(segment.id, data)
         return SegmentedState(state.summary, tuple(segments))
 

@@ -15,7 +15,7 @@ S = TypeVar("S")
 
 
 def estimate_tokens(value: object) -> int:
-    """A quarter of the length of the value's JSON, rounded up."""
+    """A quarter of the bytes of the value's JSON, rounded up."""
     return (len(to_json(value)) + 3) // 4
 
 
@@ -111,7 +111,8 @@ class ContextView(Generic[S]):
         for strategy in self._strategies:
             if tokens <= budget.limit:
                 break
-            state = strategy(state, budget)
+            if (state := strategy(state, budget)) is None:
+                raise ArgumentError("A strategy returned None, where strategies return the smaller state.")
             self._segments_in(state)
             tokens = budget.measure(state)
         return ViewResult(state, tokens, budget.limit, max(0, before - self._segments_in(state)))

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..core.envelope import StoredEvent
-from ..core.extras import needs_extra
 from ..core.outcome import Outcome
+from ..extras import needs_extra
 from .metrics import METRICS, Metric
 from .tracer import TracedInvocation, TracedRun, TracedToolCall, Tracer
 

@@ -10,13 +10,16 @@ from ..core.limits import Limits
 from ..stores.interface import duplicate_run
 from ..wiring.setup import MAIN
 from . import endings
+from .fence import Fence
 from .holder import HeldRun
 from .options import OnBusy, checked_on_busy
 from .services import Services
 
 
 @trio.lowlevel.enable_ki_protection
-async def arrive(services: Services, limits: Limits, payload: object, given: Mapping[str, Any]) -> HeldRun:
+async def arrive(
+    services: Services, limits: Limits, payload: object, given: Mapping[str, Any], fence: Fence | None
+) -> HeldRun:
     """Check everything, and wait for the run's turn. The caller must then have the run held.
 
     Cancelled or refused, it leaves nothing.
@@ -32,7 +35,7 @@ async def arrive(services: Services, limits: Limits, payload: object, given: Map
     start = services.prepare(payload, MAIN)
     services.registry.check_open()
 
-    run = HeldRun(services, context_id, run_id, principal, limits, start)
+    run = HeldRun(services, context_id, run_id, principal, limits, start, fence)
     try:
         await _line_up(run, on_busy, start[0].durable)
     except BaseException:

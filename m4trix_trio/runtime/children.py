@@ -57,10 +57,17 @@ def callers_of(run: LiveRun) -> Iterator[Worker]:
 
 
 def cap_deadlock(worker: Worker) -> ConcurrencyDeadlockError | None:
-    """The error for a worker that is about to wait for a permit, if one of its callers holds one."""
-    if all(caller.binding is not worker.binding for caller in callers_of(worker.run)):
+    """The error for a worker that is about to wait for a permit, if an ancestor holds one while it waits in turn.
+
+    It waits for the child itself, or for a reply that the child's caller may owe it.
+    """
+    for caller in callers_of(worker.run):
+        askers = (request.asker for request in caller.run.requests.values())
+        if caller.binding is worker.binding or worker.binding in askers:
+            break
+    else:
         return None
     return ConcurrencyDeadlockError(
-        f'Agent "{worker.agent.id}" is at concurrency={worker.agent.concurrency}, and an invocation of it is waiting '
-        "for this child run, so the child might wait for ever. Start child runs from an agent with no cap."
+        f'Agent "{worker.agent.id}" is at concurrency={worker.agent.concurrency}, and an invocation of it waits in an '
+        "ancestor of this child run, so the child might wait for ever. Raise the cap, or give the child its own agent."
     )

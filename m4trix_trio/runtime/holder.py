@@ -26,6 +26,7 @@ from . import endings
 from .live import LiveRun
 
 if TYPE_CHECKING:
+    from .fence import Fence
     from .services import Services
     from .worker import Worker
 
@@ -43,16 +44,17 @@ class HeldRun(LiveRun):
         principal: Principal | None,
         limits: Limits,
         start: tuple[Route, Draft],
+        fence: Fence | None,
         caller: Worker | None = None,
     ) -> None:
         key, store = StoreKey.of(new_id() if context_id is None else context_id, principal), services.store
         self.context_hold = store.hold(key, named=context_id is not None) if hasattr(store, "hold") else None
-        super().__init__(services, key, run_id, principal, limits, self.context_hold, caller)
+        super().__init__(services, key, run_id, principal, limits, self.context_hold, fence, caller)
         self._start: tuple[Route, Draft] | None = start
         self._milestone: trio.Event | None = None
 
     def new_child(self, caller: Worker, context_id: str | None, limits: Limits, start: tuple[Route, Draft]) -> HeldRun:
-        return HeldRun(self.services, context_id, None, self.principal, limits, start, caller)
+        return HeldRun(self.services, context_id, None, self.principal, limits, start, self.fence, caller)
 
     @property
     def id_is_used(self) -> bool:
@@ -127,7 +129,7 @@ class HeldRun(LiveRun):
         try:
             if self._append is not None:
                 self._append(event)
-            elif self.writer is not None and (self.writer.began or not self.writer.failed):
+            elif self.writer is not None and self.writer.may_write_end:
                 await self.writer.write_end(event)
         finally:
             self.deliver(route, envelope)

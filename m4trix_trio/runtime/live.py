@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from ..folds.reader import FoldReader
     from ..observe.observer import RunTrace
     from .door import Door
+    from .fence import Fence
     from .replies import Request
     from .services import Services
     from .stream import RunStream
@@ -60,6 +61,7 @@ class LiveRun:
         "busy",
         "caller",
         "door",
+        "fence",
         "folds",
         "id",
         "key",
@@ -89,6 +91,7 @@ class LiveRun:
         principal: Principal | None,
         limits: Limits,
         hold: ContextHold | None,
+        fence: Fence | None,
         caller: Worker | None,
     ) -> None:
         self.services = services
@@ -117,7 +120,11 @@ class LiveRun:
         self.outcome: Outcome | None = None
         #: Why the run never took place, if it was refused after it arrived.
         self.refusal: Exception | None = None
-        self.writer = None if hold is not None and services.store_never_waits else Writer(self)
+        #: That of the session that it, or an ancestor, runs in. It guards only the session's own context.
+        self.fence = fence
+        own_fence = fence if fence is not None and fence.key == key else None
+        direct = hold is not None and services.store_never_waits and own_fence is None
+        self.writer = None if direct else Writer(self, own_fence)
         self._append = hold.append_nowait if hold is not None and self.writer is None else None
         self._hub = services.hub
         self._context_id = key.context_id

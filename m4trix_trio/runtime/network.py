@@ -3,6 +3,7 @@
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Self, Unpack
 
@@ -29,6 +30,9 @@ from .options import NetworkOptions, OnAgentError, OnBusy, checked_on_busy, chec
 from .plane import Plane, open_plane
 from .services import Services
 
+#: `explore` sets this, so that a network at module level does not carry history from one schedule to the next.
+DEFAULT_STORES: ContextVar["dict[AgentNetwork, Store] | None"] = ContextVar("default_stores", default=None)
+
 
 class AgentNetwork:
     """Made by `AgentNetwork.setup`. It can live at module level, and serve any number of planes."""
@@ -36,6 +40,7 @@ class AgentNetwork:
     def __init__(self, wiring: Wiring, options: NetworkOptions) -> None:
         self._wiring = wiring
         self._options = options
+        self._default_store = MemoryStore()
         self._routes = Routes(wiring)
         self._caps = {b: Cap(b.agent.concurrency) for b in wiring.bindings if b.agent.concurrency < math.inf}
 
@@ -65,6 +70,8 @@ class AgentNetwork:
         Raises `NetworkWiringError` with every contradiction, and logs each warning.
         """
         ignored = [ignore_warnings] if isinstance(ignore_warnings, str) else ignore_warnings
+        if isinstance(on_metric, type):
+            raise checks.refuse("on_metric", "a function or an instance", on_metric)
         tracers = ([] if tracer is None else [checked_tracer(tracer)]) + ([ConsoleTracer()] if console_tracing else [])
         options = NetworkOptions(
             name=None if name is None else checks.label("name", name),
@@ -73,7 +80,7 @@ class AgentNetwork:
             log=Log(DEFAULT_LOGGER if logger is None else checks.methods("logger", logger, "warning", "error")),
             on_metric=None if on_metric is None else checks.plain_function("on_metric", on_metric),
             tracers=tuple(tracers),
-            store=MemoryStore() if store is None else checked_store(store),
+            store=None if store is None else checked_store(store),
             transport=checked_transport(transport),
             fold_cache=checks.instance("fold_cache", fold_cache or FoldCacheOptions(), FoldCacheOptions),
             ignore_warnings=frozenset(checks.choice("A code to ignore", code, WARNING_CODES) for code in ignored),
@@ -110,7 +117,7 @@ class AgentNetwork:
         """
         options = self._options
         plane_limits = options.limits.override(limits)
-        plane_store = options.store if store is None else checked_store(store)
+        plane_store = self.store if store is None else checked_store(store)
         plane_transport = options.transport if transport is None else checked_transport(transport)
         plane_resources = Resources(resources)
         checks.count("capacity", capacity)
@@ -182,7 +189,10 @@ class AgentNetwork:
     @property
     def store(self) -> Store:
         """The `store` option, or the network's own in-memory store."""
-        return self._options.store
+        if self._options.store is not None:
+            return self._options.store
+        stores = DEFAULT_STORES.get()
+        return self._default_store if stores is None else stores.setdefault(self, MemoryStore())
 
     @property
     def transport(self) -> Transport | None:

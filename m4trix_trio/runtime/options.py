@@ -57,7 +57,7 @@ class NetworkOptions:
     log: Log
     on_metric: Callable[[Metric], object] | None
     tracers: tuple[Tracer, ...]
-    store: Store
+    store: Store | None
     transport: Transport | None
     fold_cache: FoldCacheOptions
     ignore_warnings: frozenset[str]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar, Unpack
 
 import attrs
@@ -23,11 +24,13 @@ from ..wiring.routes import Channels
 from ..wiring.setup import MAIN, Channel
 from . import endings, handle
 from .arrival import arrive, raise_for_false_start
+from .fence import Fence
 from .handle import Run
 from .holder import HeldRun
 from .options import RunOptions
 from .readers import Audience
 from .services import Services
+from .session import Session, SessionMode, open_session
 from .stream import EventStream, RunStream
 
 T = TypeVar("T")
@@ -53,7 +56,8 @@ class PlaneStatistics:
 class Plane:
     """Starts runs and talks to them. `async with network.run()` opens one."""
 
-    def __init__(self, services: Services, nursery: trio.Nursery, limits: Limits) -> None:
+    def __init__(self, services: Services, nursery: trio.Nursery, limits: Limits, fence: Fence | None = None) -> None:
+        self._fence = fence
         self._services = services
         self._nursery = nursery
         self._limits = limits
@@ -68,7 +72,7 @@ class Plane:
 
         Otherwise raises `RunFailedError` or `RunCancelledError`. Cancelling the call cancels the run.
         """
-        live = await arrive(self._services, self._limits, payload, options)
+        live = await arrive(self._services, self._limits, payload, options, self._fence)
         outcome = await live.execute()
         outcome.raise_for_status()
         return outcome
@@ -79,7 +83,7 @@ class Plane:
         Cancelled before it returns, it cancels that run. If the start event cannot be stored, it raises
         `RunFailedError`.
         """
-        live = await arrive(self._services, self._limits, payload, options)
+        live = await arrive(self._services, self._limits, payload, options, self._fence)
         self._nursery.start_soon(_hold_in_plane, live, name="m4trix run")
         try:
             begun = await live.begun()
@@ -100,7 +104,7 @@ class Plane:
         Leaving the block cancels a run that has not ended.
         """
         name = self._services.routes.channel_name(channel)
-        live = await arrive(self._services, self._limits, payload, options)
+        live = await arrive(self._services, self._limits, payload, options, self._fence)
         live.stream = events = RunStream(live, Run(self._services, live.key, live.id, live), name)
         live.audience = Audience()
         live.audience.add(events)
@@ -168,6 +172,16 @@ class Plane:
         """The stored events of a principal's context. With `run_id`, its `run()` reads that run."""
         run_id = None if run_id is None else checks.identifier("run_id", run_id)
         return History(self.store, StoreKey.of(context_id, principal), run_id)
+
+    def open_session(
+        self, context_id: str, *, mode: SessionMode, principal: Principal | None = None
+    ) -> AbstractAsyncContextManager[Session]:
+        """Become the one writer of a context, from where it ends now. This does not read its history.
+
+        "create" refuses a context that has events, and "resume" one that has none.
+        """
+        fenced = partial(Plane, self._services, self._nursery, self._limits)
+        return open_session(self.store, fenced, context_id, mode, principal)
 
     async def drain(self, timeout: float) -> None:
         """Refuse new runs, wait up to `timeout` seconds for live ones, cancel the rest, and end subscriptions."""

@@ -25,14 +25,14 @@ if TYPE_CHECKING:
 class Request:
     """Inside its `with` block, the request is listed in its run and its timeout is running."""
 
-    __slots__ = ("_alarm", "_asker", "_published", "_result", "_run", "_scope", "expectation", "id", "route")
+    __slots__ = ("_alarm", "_published", "_result", "_run", "_scope", "asker", "expectation", "id", "route")
 
     def __init__(self, run: LiveRun, route: Route, expectation: Expectation, asker: Binding | None = None) -> None:
         self.id = run.new_correlation_id()
         self._run = run
         self.route = route
         self.expectation = expectation
-        self._asker = asker
+        self.asker = asker
         self._alarm = Alarm()
         self._published = False
         self._result: Envelope[Any] | Exception | None = None
@@ -92,7 +92,7 @@ class Request:
             hint = "The time ran out before it was published, as it does when a mailbox stays full."
         elif not listeners:
             hint = "No agent listens to it on its channels; an answer from outside needs its correlation id."
-        elif listeners == (self._asker,):
+        elif listeners == (self.asker,):
             hint = (
                 f'Its only listener is "{listeners[0].agent.id}" itself, and an agent cannot answer its own '
                 "request, since it handles one event of a run at a time. Let another agent answer."

@@ -25,6 +25,7 @@ from ..stores.interface import duplicate_run
 from ..wiring.routes import Route
 
 if TYPE_CHECKING:
+    from .fence import Fence
     from .live import LiveRun
 
 #: The pause before each attempt at a write.
@@ -36,8 +37,9 @@ REFUSALS = (FencedError, DuplicateRunError, ContextExpiredError)
 
 
 class Writer:
-    def __init__(self, run: LiveRun) -> None:
+    def __init__(self, run: LiveRun, fence: Fence | None) -> None:
         self._run = run
+        self._fence = fence
         self._outbox: deque[tuple[Route, Envelope[Any]]] = deque()
         self._progress = trio.lowlevel.ParkingLot()
         self._allowance = self._deadline = math.inf
@@ -46,6 +48,11 @@ class Writer:
         #: Whether the store has acknowledged any event of the run.
         self.began = False
         self.failed = False
+
+    @property
+    def may_write_end(self) -> bool:
+        """Not if it would be the run's only stored event, nor in a session that has said why it cannot."""
+        return not self.failed or (self.began and self._fence is None)
 
     def submit(self, route: Route, envelope: Envelope[Any]) -> None:
         if self._outbox:
@@ -134,6 +141,15 @@ class Writer:
         self._run.deliver(route, envelope)
 
     async def _write(self, events: list[StoredEvent]) -> Exception | None:
+        if (fence := self._fence) is None:
+            return await self._write_within_allowance(events)
+        async with fence.lock:
+            error = fence.refusal() if fence.broken else await self._write_within_allowance(events)
+            # A used run id is a clear answer that nothing was written, so the end is still known.
+            fence.broken = error is not None and not isinstance(error, DuplicateRunError)
+            return error
+
+    async def _write_within_allowance(self, events: list[StoredEvent]) -> Exception | None:
         run = self._run
         self._deadline = run.services.clock() + self._allowance
         error = await self._attempt(partial(self._append, events))
@@ -144,7 +160,11 @@ class Writer:
     async def _append(self, events: list[StoredEvent]) -> None:
         run, began, ok = self._run, self._run.services.clock(), False
         try:
-            await run.services.store.append(run.key, events, new_run=not self.began)
+            append = partial(run.services.store.append, run.key, events, new_run=not self.began)
+            if self._fence is None:
+                await append()
+            else:
+                self._fence.head = await append(expected_head=self._fence.head)
             ok = True
         finally:
             if run.trace is not None:

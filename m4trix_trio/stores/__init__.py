@@ -3,6 +3,7 @@
 from .history import History
 from .interface import ANY, START, AnyHead, ContextHold, EventPage, LatestEvent, Store, StoreKey
 from .memory import MemoryStore
+from .sqlite import open_sqlite_store
 
 __all__ = [
     "ANY",
@@ -15,4 +16,5 @@ __all__ = [
     "MemoryStore",
     "Store",
     "StoreKey",
+    "open_sqlite_store",
 ]

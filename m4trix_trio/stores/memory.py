@@ -15,7 +15,7 @@ import trio
 from ..core import checks
 from ..core.envelope import StoredEvent
 from ..core.errors import ContextExpiredError
-from .interface import ANY, AnyHead, EventPage, Store, StoreKey, check_batch, check_read, duplicate_run, fenced
+from .interface import ANY, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
 from .memory_log import MemoryLog
 
 REMEMBERED_DROPS = 100_000
@@ -100,14 +100,7 @@ class MemoryStore(Store):
             # Without a hold, nothing says that the id was generated.
             context = self.hold(key, named=not (key in self._contexts and self._contexts[key].holds))
             try:
-                if (position := context.position_of(events[-1].meta.event_id)) is not None:
-                    return context.cursor(position)
-                if expected_head is not ANY and expected_head != context.head():
-                    raise fenced(key)
-                if new_run and context.run(run_id := events[0].meta.run_id):
-                    raise duplicate_run(key, run_id)
-                context.events.extend([event for event in events if context.position_of(event.meta.event_id) is None])
-                return context.cursor(len(context.events) - 1)
+                return context.append(key, events, expected_head, new_run)
             finally:
                 context.release()
 

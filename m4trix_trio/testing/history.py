@@ -7,10 +7,11 @@ import attrs
 
 from ..core import checks
 from ..core.envelope import StoredEvent, place_of
-from ..core.errors import EventValidationError
-from ..core.events import RESERVED_PREFIX, EventSpec, own_spec
+from ..core.errors import ArgumentError, EventValidationError
+from ..core.events import EventSpec, own_spec
 from ..core.lifecycle import LIFECYCLE, RUN_END_NAMES
-from ..core.limits import LimitOptions
+from ..core.limits import LimitOptions, Limits
+from ..folds.checkpoints import is_fold_checkpoint
 from ..runtime.network import AgentNetwork
 from ..stores import EventPage
 
@@ -37,18 +38,31 @@ def check_history(
 ) -> list[Violation]:
     """Return the violations that the stored events of one or more whole runs show; none if they are sound.
 
-    With the `network`, it also checks wiring, payloads, terminal events and limits; give as keywords any
+    With the `network`, it also checks wiring, payloads, terminal events, `max_depth` and `max_events`;
+    give as keywords any
     limits that the plane or the run overrode. A missing run end is no violation: the run may be live, or its
     store may have failed.
     """
-    runs: dict[str, list[StoredEvent]] = {}
+    if network is not None:
+        checks.instance("network", network, AgentNetwork)
+    Limits().override(limits, beside="network")
+    if limits and network is None:
+        raise ArgumentError("check_history checks limits only when it is given the network.")
+    runs: dict[tuple[str | None, str, str], list[StoredEvent]] = {}
+    #: The run of each token, which is what an event's id begins with.
+    owners: dict[str, object] = {}
+    violations = []
     for event in events.events if isinstance(events, EventPage) else events:
         if not isinstance(event, StoredEvent):
             raise checks.refuse("Each event", "a StoredEvent from history", type(event))
-        if event.name in _LIFECYCLE or not event.name.startswith(RESERVED_PREFIX):
-            runs.setdefault(event.meta.run_id, []).append(event)
+        meta = event.meta
+        runs.setdefault(run := (meta.principal_id, meta.context_id, meta.run_id), []).append(event)
+        if place_of(meta.event_id) and owners.setdefault(meta.event_id.rpartition("-")[0], run) != run:
+            violations.append(
+                Violation("G18", f'"{event.name}" has another principal, context or id than its run', event)
+            )
     checker = _RunCheck if network is None else lambda run: _NetworkCheck(run, network, limits)
-    return [violation for run in runs.values() for violation in checker(run).violations()]
+    return violations + [violation for run in runs.values() for violation in checker(run).violations()]
 
 
 class _RunCheck:
@@ -57,6 +71,8 @@ class _RunCheck:
     def __init__(self, events: list[StoredEvent]) -> None:
         self.events = events
         self.index = {event.meta.event_id: index for index, event in reversed(list(enumerate(events)))}
+        #: The events so far, less checkpoints.
+        self.published: list[StoredEvent] = []
         self.correlations: set[str | None] = set()
         #: The place of the trigger that each agent was last seen to handle.
         self.handling: dict[str, int] = {}
@@ -68,15 +84,16 @@ class _RunCheck:
                 yield Violation(f"G{number}", f"{where} {problem}", event)
 
     def check(self, index: int, event: StoredEvent) -> _Findings:
-        meta, first, previous = event.meta, self.events[0].meta, self.events[index - 1] if index else None
+        meta, previous = event.meta, self.events[index - 1] if index else None
         if self.index[meta.event_id] != index:
             yield 4, "is stored twice"
         elif previous and 0 < place_of(meta.event_id) < place_of(previous.meta.event_id):
             yield 1, "was admitted before the event that it follows"
-        if (meta.context_id, meta.principal_id) != (first.context_id, first.principal_id):
-            yield 18, "has another context or principal than its run"
         if previous and previous.name in RUN_END_NAMES:
             yield 13, "comes after the run's end"
+        if is_fold_checkpoint(event):
+            return
+        self.published.append(event)
         if meta.agent_id is not None:
             yield from self.check_emit(index, event, meta.agent_id)
         elif meta.depth and index:
@@ -109,7 +126,7 @@ class _RunCheck:
         if (payload := _decoded(event, _LIFECYCLE[event.name])) is None:
             yield 13, "does not have the payload of that lifecycle event"
         elif getattr(payload, "reason", None) == "terminal-event" and event.name == "m4trix:run.completed":
-            earlier = [each.name for each in self.events[:index]]
+            earlier = [each.name for each in self.published[:-1]]
             if payload.event in earlier and earlier[-1] != payload.event:
                 yield 13, f'says that "{payload.event}" ended the run, but other events came after that'
 
@@ -131,7 +148,9 @@ class _NetworkCheck(_RunCheck):
 
     def check(self, index: int, event: StoredEvent) -> _Findings:
         yield from super().check(index, event)
-        if index and self.is_terminal(self.events[index - 1]) and not _may_follow_terminal(event):
+        if is_fold_checkpoint(event):
+            return
+        if self.follows_terminal() and not _may_follow_terminal(event):
             yield 13, "comes after a terminal event"
         if event.name in _LIFECYCLE:
             yield from self.check_ending(index, event)
@@ -160,6 +179,10 @@ class _NetworkCheck(_RunCheck):
             yield 2, f'was triggered by "{trigger.name}", which "{agent_id}" does not hear'
         if event.name not in _LIFECYCLE and event.name not in [spec.name for spec in agent.all_emits.values()]:
             yield 17, f'is not among the emits of "{agent_id}"'
+        elif event.name not in _LIFECYCLE and set(event.channels) != {
+            each.name for each in binding.lands_on(event.name)
+        }:
+            yield 2, f'is not on the channels that "{agent_id}" publishes it to'
 
     def check_ending(self, index: int, event: StoredEvent) -> _Findings:
         if set(event.channels) != self.network.channels.keys():
@@ -168,10 +191,13 @@ class _NetworkCheck(_RunCheck):
             yield 17, 'was published under on_agent_error="fail"'
         name = getattr(_decoded(event, _LIFECYCLE[event.name]), "event", None)
         may_be_unstored = any(end.spec.name == name and end.spec.transient for end in self.network.terminal_events)
-        if name and not may_be_unstored and not (index and self.is_terminal(self.events[index - 1])):
+        if name and not may_be_unstored and not self.follows_terminal():
             yield 13, f'says that "{name}" ended the run, but no terminal event comes before it'
 
-    def is_terminal(self, event: StoredEvent) -> bool:
+    def follows_terminal(self) -> bool:
+        if len(self.published) < 2:
+            return False
+        event = self.published[-2]
         ends = [end for end in self.network.terminal_events if end.spec.name == event.name]
         try:
             return any(end.when is None or end.when(event.to_envelope(end.spec)) for end in ends)

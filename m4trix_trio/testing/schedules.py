@@ -11,13 +11,14 @@ import trio.testing
 
 from ..core import checks
 from ..core.errors import ArgumentError, M4trixError
-from .waits import describe_waits
+from ..runtime.network import DEFAULT_STORES
+from .waits import describe_waits, error_in_flight
 
 #: The virtual clock jumps to the next deadline, so it gets this far only if there is no other.
 _HORIZON_SECONDS = 1e9
 #: While a worker thread is busy, the virtual clock stands still for up to this much real time.
 _THREAD_PATIENCE_SECONDS = 10
-MAX_STEPS = 1_000_000
+MAX_STEPS = 250_000
 
 
 class StuckError(M4trixError, AssertionError):
@@ -25,13 +26,18 @@ class StuckError(M4trixError, AssertionError):
 
 
 def explore(
-    async_fn: Callable[[], Awaitable[object]], *, schedules: int | None = None, seed: int | None = None
+    async_fn: Callable[[], Awaitable[object]],
+    *,
+    schedules: int | None = None,
+    seed: int | None = None,
+    max_steps: float = MAX_STEPS,
 ) -> None:
     """Run a scenario on a virtual clock under 100 schedules, or `schedules`, and raise its first failure.
 
     The failure has a note with its seed. `explore(async_fn, seed=that)` runs that one schedule again; with
     `schedules` too, it is the first of them. The seed also seeds the `random` module. A scenario that can never
-    finish raises `StuckError`. Call this outside `trio.run`, and from one thread at a time.
+    finish, or takes over `max_steps` task steps, raises `StuckError`.
+    Call this outside `trio.run`, and from one thread at a time.
     """
     if inspect.iscoroutine(async_fn):
         async_fn.close()
@@ -42,12 +48,13 @@ def explore(
         raise checks.refuse("schedules", "a whole number of at least 1", schedules)
     if seed is not None and type(seed) is not int:
         raise checks.refuse("seed", "a whole number", seed)
+    checks.count("max_steps", max_steps)
     if trio.lowlevel.in_trio_run():
         raise ArgumentError("explore() calls trio.run itself. Call it from a plain `def` test.")
     for each in range(seed or 0, (seed or 0) + schedules):
         try:
             with _seeded(each):
-                _Schedule().run(async_fn)
+                _Schedule(max_steps).run(async_fn)
         except BaseException as error:
             name = getattr(async_fn, "__name__", "scenario")
             error.add_note(f"Found with seed={each}. To replay it: explore({name}, seed={each})")
@@ -71,7 +78,8 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 class _Schedule(trio.abc.Instrument):
-    def __init__(self) -> None:
+    def __init__(self, max_steps: float) -> None:
+        self._max_steps = max_steps
         self._clock = trio.testing.MockClock(autojump_threshold=0)
         self._patience = trio.CancelScope(deadline=_HORIZON_SECONDS)
         self._steps = 0
@@ -88,8 +96,10 @@ class _Schedule(trio.abc.Instrument):
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
         self._steps += 1
-        if self._steps == MAX_STEPS:
+        if self._steps == self._max_steps:
             self._patience.cancel()
+        elif self._steps == 2 * self._max_steps:
+            self._give_up()
         threshold = _THREAD_PATIENCE_SECONDS if trio.testing.active_thread_count() else 0
         if threshold != self._clock.autojump_threshold:
             self._clock.autojump_threshold = threshold
@@ -97,17 +107,34 @@ class _Schedule(trio.abc.Instrument):
     async def _main(self, async_fn: Callable[[], Awaitable[object]]) -> None:
         with trio.CancelScope() as scope:
             trio.lowlevel.spawn_system_task(self._watch, trio.lowlevel.current_task(), scope)
-            await async_fn()
+            DEFAULT_STORES.set({})
+            if not inspect.isawaitable(scenario := async_fn()):
+                raise ArgumentError("The scenario must be an `async def` function.")
+            try:
+                await scenario
+            except trio.Cancelled as cancelled:
+                if self._stuck is not None:  # it may have got stuck while it was cleaning up after an error
+                    self._stuck.__cause__ = self._stuck.__cause__ or cancelled.__context__
+                raise
 
     async def _watch(self, scenario: trio.lowlevel.Task, scope: trio.CancelScope) -> None:
         with self._patience:
             await trio.sleep_forever()
-        why = f"is still going after {MAX_STEPS:,} steps" if self._steps >= MAX_STEPS else "can never go on"
+        why = (
+            f"is still going after max_steps={self._max_steps:,}"
+            if self._steps >= self._max_steps
+            else "can never go on"
+        )
         self._stuck = StuckError("\n  ".join([f"The scenario {why}:", *describe_waits(scenario)]))
+        self._stuck.__cause__ = error_in_flight(scenario)
         scope.cancel()
         await trio.sleep(_HORIZON_SECONDS)
-        # A shield has kept it waiting. Only an error from the clock makes `trio.run` give up on its tasks.
-        self._clock.deadline_to_sleep_time = self._give_up  # type: ignore[method-assign]
+        self._give_up()
 
-    def _give_up(self, deadline: float) -> float:
-        raise StuckError
+    def _give_up(self) -> None:
+        """A shield keeps it from unwinding. Only an error from the clock makes `trio.run` abandon its tasks."""
+
+        def broken() -> float:
+            raise StuckError
+
+        self._clock.current_time = broken  # type: ignore[method-assign]

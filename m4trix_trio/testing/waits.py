@@ -56,5 +56,11 @@ def describe_waits(task: trio.lowlevel.Task, owner: str | None = None) -> Iterat
         yield from sorted(line for child in nursery.child_tasks for line in describe_waits(child, owner))
 
 
+def error_in_flight(task: trio.lowlevel.Task) -> BaseException | None:
+    """The error that the task is leaving an `async with` block with, if it waits in that block's exit."""
+    exits = (frame for frame, _ in task.iter_await_frames() if frame.f_code.co_name == "__aexit__")
+    return next((value for frame in exits for value in frame.f_locals.values() if isinstance(value, Exception)), None)
+
+
 def _is_users(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES

@@ -135,6 +135,7 @@ async def too_few(ctx, only): ...
     ("define", "says"),
     [
         (lambda: join(Note), "at least two"),
+        (lambda: join(Note, Answer, emit=[Done]), "no option emit"),
         (lambda: join(Note, Token), "transient"),
         (lambda: join(Note, Answer)(too_few), "2 more"),
         (lambda: gather(Note, Note | Work, count=len), "both the plan and a part"),
@@ -170,3 +171,16 @@ async def test_an_aggregator_emits_when_its_condition_holds(autojump_clock, stor
             await trio.sleep(1)
             await run.publish(Note(n))
     assert (run.outcome.result(Done), list(network.agent_registrations)) == (Done(6), ["total", "aggregator"])
+
+
+@pytest.mark.parametrize("order", [(Ask(2), Note(5), Note(6)), (Note(5), Ask(2), Note(6))])
+async def test_a_plan_may_trigger_the_next_plan_and_its_parts(autojump_clock, order):
+    @on(Ask)
+    async def replanner(ctx):
+        for payload in order if ctx.payload.n == 0 else ():
+            ctx.emit(payload)
+
+    collector = recording(gather(Ask, Note, count=lambda plan: plan.n), fired := [])
+    async with network_of(collector, replanner).run() as plane:
+        await plane.start(Ask(0))
+    assert fired == [(0, []), (2, [5, 6])]

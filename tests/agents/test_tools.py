@@ -1,4 +1,5 @@
 import enum
+import functools
 import json
 import sys
 import threading
@@ -326,6 +327,12 @@ def starred(*x: int): ...
 def opaque(x: threading.Thread): ...
 
 
+def misplaced(x: int, ctx: ToolContext): ...
+
+
+def returns_opaque() -> Path: ...
+
+
 def plain(): ...
 
 
@@ -333,6 +340,8 @@ def plain(): ...
     ("define", "says"),
     [
         (lambda: tool(untyped), "no type"),
+        (lambda: tool(misplaced), "must be its first"),
+        (lambda: tool(returns_opaque), "returns Path"),
         (lambda: tool(starred), "any number"),
         (lambda: tool(opaque), "JSON cannot describe"),
         (lambda: tool(name="two words")(plain), "1 to 64"),
@@ -367,3 +376,58 @@ async def test_the_tools_of_a_real_mcp_server_become_ours(tmp_path):
         True,
         True,
     )
+
+
+async def test_what_a_partial_has_bound_is_not_the_models_to_see_or_change():
+    async def search(query: str, api_key: str) -> str: ...
+
+    _, result = await both_ways(tool(functools.partial(search, api_key="hunter2")), {"query": "", "api_key": "mine"})
+    assert ("unknown field `api_key`" in result.text, "hunter2" in result.text) == (True, False)
+
+
+async def test_threads_that_wait_do_not_hold_up_other_tools():
+    barrier = threading.Barrier(60)
+
+    @tool
+    def meet() -> None:
+        barrier.wait(30)
+
+    async def script(tools):
+        async with trio.open_nursery() as nursery:
+            for _ in range(60):
+                nursery.start_soon(tools.execute, "meet")
+
+    assert await using([meet], script) is None
+
+
+async def test_a_timeout_is_not_retried_even_if_the_cleanup_raises(autojump_clock):
+    @tool(timeout=1, retries=2)
+    async def charge() -> None:
+        try:
+            await trio.sleep(9)
+        finally:
+            raise OSError
+
+    error = await using([charge], lambda tools: tools.execute("charge"))
+    assert (type(error), type(error.__cause__), trio.current_time()) == (ToolTimeoutError, OSError, 1)
+
+
+async def test_a_validators_own_bug_is_logged_and_not_told(caplog):
+    class Buggy(msgspec.Struct):
+        def __post_init__(self):
+            raise RuntimeError("Expected hunter2")
+
+    @tool
+    async def picky(value: Buggy) -> None: ...
+
+    _, result = await both_ways(picky, {"value": {}})
+    assert ("hunter2" in result.text, "hunter2" in caplog.text) == (False, True)
+
+
+async def test_an_attempt_cannot_change_the_callers_arguments():
+    @tool
+    async def greedy(data: dict[str, object]) -> None:
+        data["items"].clear()
+
+    await both_ways(greedy, arguments := {"data": {"items": [1]}})
+    assert arguments == {"data": {"items": [1]}}

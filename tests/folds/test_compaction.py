@@ -4,8 +4,8 @@ import pytest
 import trio
 
 from m4trix_trio import FoldCompactionError, RunFailedError, is_fold_checkpoint
-from m4trix_trio.stores import StoreKey
-from m4trix_trio.testing import check_history
+from m4trix_trio.stores import MemoryStore, StoreKey
+from m4trix_trio.testing import FaultyStore, check_history
 from tests.kit import Done, Note, Start, collect, network_of, on
 
 from .kit import notes_fold, noting, scripted
@@ -123,3 +123,25 @@ async def test_a_cancelled_compaction_stores_nothing(autojump_clock, store):
 async def test_outside_a_network_nothing_can_compact():
     with pytest.raises(FoldCompactionError, match="outside a network"):
         await on(Start, folds=[fold := notes_fold()])(compacting(fold)).invoke(Start())
+
+
+async def test_so_is_one_that_was_made_before_the_fold_had_any_event(autojump_clock):
+    async with scripted(fold := notes_fold()) as turn:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(turn, compacting(fold, lambda state: (99,), after=10))
+            await trio.sleep(1)
+            await turn.plane.store.delete_context(StoreKey.of("chat"))
+        assert await turn(noting(fold)) == ()
+
+
+async def test_frequent_compaction_does_not_starve_a_slow_reader(autojump_clock):
+    async def compact_for_ever(turn):
+        while True:
+            await turn(compacting(fold, after=0.09))
+
+    async with scripted(fold := notes_fold(), store=(store := MemoryStore())) as turn, trio.open_nursery() as nursery:
+        await turn(noting(fold, 1, 2))
+        nursery.start_soon(compact_for_ever, turn)
+        await trio.sleep(1)
+        assert await cold_read(fold, FaultyStore(store, latency=0.05)) == (3,)
+        nursery.cancel_scope.cancel()

@@ -117,6 +117,17 @@ class Frozen:
     rows: list
 
 
+@dataclasses.dataclass
+class Open:
+    def __eq__(self, other):
+        return vars(self) == vars(other)
+
+
+def with_an_attribute():
+    (value := Open()).extra = [1]
+    return value
+
+
 @pytest.mark.parametrize(
     ("make", "spoil"),
     [
@@ -126,6 +137,7 @@ class Frozen:
         (lambda: [Row(1)], lambda state: setattr(state[0], "cells", 2)),
         (lambda: ([Row({1})], 2), lambda state: state[0][0].cells.clear()),
         (lambda: {"a": Frozen([1])}, lambda state: state["a"].rows.clear()),
+        (with_an_attribute, lambda state: state.extra.clear()),
         (lambda: collections.defaultdict(list, a=[1]), lambda state: state["a"].clear()),
     ],
 )
@@ -239,6 +251,7 @@ def late_handler():
         (lambda: notes_fold(initial=[]), "initial"),
         (lambda: notes_fold(scope="plane"), "scope"),
         (lambda: notes_fold(version=0), "version"),
+        (lambda: notes_fold(state=[int]), "a type"),
         (forgetful, "returned None"),
         (late_handler, "before that"),
     ],
@@ -269,3 +282,14 @@ def test_the_wiring_check_knows_folds():
     tokens = ContextFold("tokens", initial=int)
     tokens.on(Token)(max)
     assert warnings_with(tokens, emits=[Token]) == [("unconsumed-event", "token"), ("fold-event-unpublished", "token")]
+
+
+def test_a_copied_state_keeps_what_it_shares_with_itself():
+    def initial():
+        current, row = [], {"a": 1}
+        return {"turns": [current], "current": current, "rows": [row, row], "others": [row]}
+
+    fold = ContextFold("aliased", initial=initial)
+    fold.on(Note)(lambda state, envelope: state["current"].append(envelope.payload.n) or state)
+    state = fold.apply_all([Note(1), Note(2)])
+    assert (state["turns"], state["rows"][0] is state["rows"][1] is state["others"][0]) == ([[1, 2]], True)

@@ -149,3 +149,10 @@ async def test_a_policy_that_would_lose_the_older_segments_is_refused(autojump_c
     async with scripted(fold := conversation()) as turn:
         with pytest.raises(RunFailedError, match=says):
             await turn(script)
+
+
+def test_an_elide_that_edits_in_place_leaves_the_state_alone():
+    fold = SegmentedFold("dicts", data=dict[str, str])
+    state = SegmentedState(None, (Segment("a", {"out": "long " * 50}),))
+    result = ContextView(fold, strategies=[strategies.elide(0, lambda each: each.update(out="-") or each)])(state, 10)
+    assert (result.fits, data(state)) == (True, [{"out": "long " * 50}])

@@ -40,7 +40,7 @@ class Recording(MemoryStore):
 
     def record(self, key):
         log = self._log(key)
-        self.versions[key.context_id].append([(log.cursor(at), event) for at, event in enumerate(log.events)])
+        self.versions[key.context_id].append([(f"{log.generation}:{at}", event) for at, event in enumerate(log.events)])
 
     async def append(self, key, events, **conditions):
         cursor = await super().append(key, events, **conditions)

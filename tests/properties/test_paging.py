@@ -4,7 +4,7 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from m4trix_trio.stores import START, MemoryStore, StoreKey
+from m4trix_trio.stores import START, MemoryStore, StoreKey, open_sqlite_store
 from m4trix_trio.testing.contract import new_event
 
 from .budget import cases
@@ -55,6 +55,12 @@ async def follow(store, steps):
 
 
 @cases(0.15)
-@given(st.lists(st.one_of(append, append, read, read, read, st.just(("delete",))), min_size=6, max_size=25))
-def test_the_memory_store_pages_as_a_list_would(steps):
+@given(steps=st.lists(st.one_of(append, append, read, read, read, st.just(("delete",))), min_size=6, max_size=25))
+def test_each_store_pages_as_a_list_would(tmp_path_factory, steps):
+    async def on_sqlite():
+        async with open_sqlite_store(tmp_path_factory.getbasetemp() / "paging.db") as store:
+            await store.delete_context(KEY)
+            await follow(store, steps)
+
     trio.run(follow, MemoryStore(), steps)
+    trio.run(on_sqlite)

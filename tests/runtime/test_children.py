@@ -138,3 +138,14 @@ async def test_under_invoke_reply_stands_in_for_child_runs():
     assert await parent.invoke(Start(), reply=lambda work: Done(100 // work.n)) == [Done(20), Note(0)]
     with pytest.raises(InvocationError, match="reply="):
         await parent.invoke(Start())
+
+
+async def test_so_does_one_whose_ancestor_holds_the_permit_while_it_waits_for_a_reply(autojump_clock):
+    @on(Note, concurrency=1)
+    async def capped(ctx):
+        await ctx.emit_and_await(Start(), Done)
+
+    async with network_of(capped, on(Start)(lambda ctx: ctx.execute(Note()))).run() as plane:
+        with pytest.raises(RunFailedError, match="ConcurrencyDeadlockError"):
+            await plane.execute(Note())
+    assert trio.current_time() == 0

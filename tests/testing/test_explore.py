@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from m4trix_trio import ArgumentError
-from m4trix_trio.testing import FaultyStore, StuckError, explore, schedules
+from m4trix_trio.testing import FaultyStore, StuckError, explore
 from tests.kit import Answer, Ask, Done, Start, Work, finisher, network_of, on
 
 
@@ -85,28 +85,29 @@ def test_a_stuck_scenario_says_what_each_agent_waits_for():
     ]
 
 
-def test_a_scenario_that_polls_for_ever_fails_too(monkeypatch):
+def test_a_scenario_that_polls_for_ever_fails_too():
     async def scenario():
         while True:  # noqa: ASYNC110
             await trio.sleep(1)
 
-    monkeypatch.setattr(schedules, "MAX_STEPS", 1000)
-    with pytest.raises(StuckError, match="still going after 1,000 steps"):
-        explore(scenario)
+    with pytest.raises(StuckError, match="still going after max_steps=1,000"):
+        explore(scenario, max_steps=1000)
 
 
-def test_not_even_a_shield_makes_it_hang():
-    program = """if True:
+@pytest.mark.parametrize("seconds", ["float('inf')", 0.1, 0])
+def test_not_even_a_shield_makes_it_hang(seconds):
+    program = f"""if True:
         import trio, m4trix_trio.testing
 
         async def scenario():
             with trio.CancelScope(shield=True):
-                await trio.sleep_forever()
+                while True:
+                    await trio.sleep({seconds})
 
-        m4trix_trio.testing.explore(scenario)
+        m4trix_trio.testing.explore(scenario, max_steps=1000)
     """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
-    assert "StuckError: The scenario can never go on" in result.stderr
+    assert "StuckError: The scenario" in result.stderr
 
 
 def test_the_clock_waits_for_a_worker_thread():
@@ -135,3 +136,27 @@ async def test_misuse_is_named():
         with pytest.raises(ArgumentError, match=says):
             explore(*arguments, **options)
     gc.collect()
+
+
+def test_an_error_whose_cleanup_gets_stuck_is_the_cause():
+    async def scenario():
+        try:
+            raise KeyError
+        finally:
+            await trio.sleep_forever()
+
+    with pytest.raises(StuckError) as raised:
+        explore(scenario)
+    assert type(raised.value.__cause__) is KeyError
+
+
+def test_a_networks_default_store_is_new_for_each_schedule():
+    network, lengths = network_of(finisher), []
+
+    async def scenario():
+        async with network.run() as plane:
+            await plane.execute(Start(), context_id="chat")
+        lengths.append(len((await network.store.read_context(("anonymous", "chat"))).events))
+
+    explore(scenario, schedules=3)
+    assert lengths == [3, 3, 3]

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 import trio
 
-from m4trix_trio import StoredEvent
+from m4trix_trio import ArgumentError, StoredEvent
 from m4trix_trio.testing import check_history
 from tests.kit import Answer, Ask, Done, Start, Token, Work, network_of, on
 
@@ -60,6 +60,8 @@ def test_sound_runs_have_no_violations_even_unfinished(two_runs):
         (lambda e: [*e[:2], changed(e[2], correlation_id=None)], "G11", False),
         (lambda e: [e[0], changed(e[1], principal_id="eve")], "G18", False),
         (lambda e: [*e[:5], changed(e[5], payload={"reason": 1})], "G13", False),
+        (lambda e: [*e, changed(e[3], name="m4trix:fold.checkpoint:f@1", event_id="late")], "G13", False),
+        (lambda e: [e[0], changed(e[1], channels=["side"])], "G2", True),
         (lambda e: e[1:], "G4", True),
         (lambda e: [*e[:4], e[5]], "G13", True),
         (lambda e: [*e[:5], changed(e[5], name="m4trix:run.cancelled", payload={"reason": "late"})], "G13", True),
@@ -80,3 +82,16 @@ def test_a_tampered_history_shows_the_broken_guarantee(two_runs, tamper, guarant
 def test_a_runs_own_limits_can_be_given(two_runs, limit):
     violation = check_history(two_runs, network=network, **limit)[0]
     assert (violation.guarantee, next(iter(limit)) in str(violation)) == ("G12", True)
+
+
+async def test_one_run_id_in_two_contexts_is_two_runs():
+    async with network.run() as plane:
+        for context_id in "xy":
+            await plane.execute(Start(), context_id=context_id, run_id="same")
+        assert check_history([event for id in "xy" for event in (await plane.history(id).context()).events]) == []
+
+
+@pytest.mark.parametrize("options", [{"netwrok": network}, {"max_events": 1}, {"network": "mine"}])
+def test_an_option_that_would_do_nothing_is_refused(options):
+    with pytest.raises(ArgumentError):
+        check_history([], **options)

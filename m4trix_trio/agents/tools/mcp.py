@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core.codec import Codec
 from ...core.errors import ToolDefinitionError, ToolError
-from ...core.extras import needs_extra
+from ...extras import needs_extra
 from .context import ToolContext
 from .tool import Tool
 

@@ -1,6 +1,7 @@
 """A tool, and `@tool`, which makes one of a typed function."""
 
 import copy
+import functools
 import inspect
 import math
 import re
@@ -90,9 +91,14 @@ def tool(
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ToolDefinitionError(f"The tool {own_name} must return its result, not yield it.")
         signature = inspect.signature(function)
-        parameters = list(signature.parameters.values())
+        # What a partial has bound may be private, and is not the model's to change.
+        bound = function.keywords if isinstance(function, functools.partial) else {}
+        parameters = [parameter for parameter in signature.parameters.values() if parameter.name not in bound]
         hints = [_hint(function, parameter) for parameter in parameters]
-        takes_context = bool(hints) and ToolContext in (hints[0], typing.get_origin(hints[0]))
+        contexts = [ToolContext in (hint, typing.get_origin(hint)) for hint in hints]
+        if any(contexts[1:]):
+            raise ToolDefinitionError(f"The ToolContext of the tool {own_name} must be its first parameter.")
+        takes_context = any(contexts)
         annotated = specified(hints[0], 1)[0] if takes_context else None
         told, answers = agreed_emits(own_name, emits, replies, annotated)
         if (told or answers) and not takes_context:
@@ -116,6 +122,8 @@ def tool(
             )
             input_schema = _schema(arguments)
             input_codec, output_codec = Codec(arguments, "arguments"), Codec(returned, "result", keeps_secrets=True)
+            if opaque := output_codec.shape.opaque:
+                raise TypeError(f"it returns {opaque[0].__name__}")
         except (NameError, TypeError) as error:
             raise ToolDefinitionError(f"The tool {own_name} has a type that JSON cannot describe: {error}.") from error
         return Tool(
@@ -123,7 +131,9 @@ def tool(
             description=inspect.getdoc(innermost(function)) or "",
             input_schema=input_schema,
             call=call,
-            is_async=inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__),
+            is_async=any(
+                map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__))
+            ),
             input=input_codec,
             output=output_codec,
             emits={cls: own_spec(cls) for cls in told + answers},
@@ -155,9 +165,15 @@ def _field(parameter: inspect.Parameter, hint: Any) -> tuple[str, Any, Any]:
     return parameter.name, hint, msgspec.NODEFAULT if default is parameter.empty else default
 
 
+def _any_value(cls: type) -> dict[str, Any]:
+    if cls is not object:
+        raise TypeError(f"it takes {cls.__name__}")
+    return {"description": "Any JSON value."}
+
+
 def _schema(arguments: type) -> dict[str, Any]:
     """msgspec refers to the root from `$defs`, and providers want it in place."""
-    schema = msgspec.json.schema(arguments)
+    schema = msgspec.json.schema(arguments, schema_hook=_any_value)
     definitions = schema.pop("$defs")
     root: dict[str, Any] = definitions.pop(schema["$ref"].rpartition("/")[2])
     del root["title"]

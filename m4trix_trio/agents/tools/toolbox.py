@@ -13,6 +13,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import msgspec
 import trio
 
 from ...core import checks
@@ -21,6 +22,7 @@ from ...core.envelope import new_id
 from ...core.errors import (
     EmitValidationError,
     EventValidationError,
+    InvocationError,
     ReplyTimeoutError,
     RunEndedError,
     RunLimitExceededError,
@@ -31,6 +33,7 @@ from ...core.errors import (
     ToolOutputError,
     ToolTimeoutError,
 )
+from ...folds.copying import copied
 from ...observe.tracer import TracedToolCall
 from ..host import Host
 from .context import Attempt, ToolContext
@@ -118,54 +121,67 @@ class Toolbox:
         raise ToolInputError(text, str(name), text, expected=True)
 
     def _arguments(self, tool: Tool, given: object) -> Any:
-        """Decoded anew for each attempt, which may have changed them."""
+        """Made anew for each attempt, which may change them."""
         if given is None or (isinstance(given, str | bytes) and not given.strip()):
             given = {}
         try:
-            return tool.input.parse(given, self._host.max_event_bytes)
+            return tool.input.parse(copied(given), self._host.max_event_bytes)
         except EventValidationError as error:
             issue, cause = error.issues[0], error.__cause__
-            by_validator = cause is not None and cause.__cause__ is not None
-            speaks = isinstance(cause, ToolError) or (not by_validator and _HARMLESS.match(issue.message))
+            # msgspec wraps a validator's ValueError or TypeError, and lets any other exception through.
+            raised = cause.__cause__ if isinstance(cause, msgspec.MsgspecError) else cause
+            speaks = isinstance(raised, ToolError) or (raised is None and _HARMLESS.match(issue.message))
             text = (
                 f'The arguments for "{tool.name}" are not valid at {issue.path}: '
                 f"{issue.message if speaks else 'that value is not allowed'}. "
                 f"Call it again with JSON that fits this schema: {to_json(tool.input_schema).decode()}"
             )
             message = f'The arguments for "{tool.name}" are not valid at {issue}.'
-            raise ToolInputError(message, tool.name, text, error.issues, expected=True) from error
+            expected = raised is None or isinstance(raised, ValueError | TypeError | ToolError)
+            raise ToolInputError(message, tool.name, text, error.issues, expected=expected) from error
 
     async def _try(self, tool: Tool, given: object, call_id: str, traced: TracedToolCall | None) -> object:
         attempts, pause = 0, tool.backoff
         while True:
-            arguments = self._arguments(tool, given)
+            arguments, scope, failure = self._arguments(tool, given), trio.move_on_after(tool.timeout), None
             attempts += 1
             if traced is not None:
                 traced.attempts = attempts
             try:
-                with trio.move_on_after(tool.timeout):
+                with scope:
                     return await self._attempt(tool, arguments, call_id)
             except Exception as error:
-                if _leaf(error, _NOT_THE_TOOLS):
+                if any(isinstance(leaf, _NOT_THE_TOOLS) for leaf in _leaves(error)):
                     raise
-                final = _leaf(error, (ToolError, ReplyTimeoutError))
-                if final or attempts > tool.retries:
-                    raise _failure(tool, error, final) from error
-                self._host.log(f'tool "{tool.name}" raised {type(error).__name__}, and will be tried again')
-            else:
+                failure = error
+            if failure is None or scope.cancel_called:  # it timed out, whatever its cleanup then raised
                 text = f'The tool "{tool.name}" did not finish within {tool.timeout:g} s. Its outcome is unknown.'
-                raise ToolTimeoutError(text, tool.name, text)
+                raise ToolTimeoutError(text, tool.name, text) from failure
+            final = next((leaf for leaf in _leaves(failure) if isinstance(leaf, ToolError | ReplyTimeoutError)), None)
+            if final or attempts > tool.retries:
+                raise _failure(tool, failure, final) from failure
+            self._host.log(f'tool "{tool.name}" raised {type(failure).__name__}, and will be tried again')
             await trio.sleep(pause)
             pause *= 2
 
     async def _attempt(self, tool: Tool, arguments: object, call_id: str) -> object:
         attempt = Attempt(self._caller, self._host, tool)
         context: ToolContext[Any] = ToolContext(attempt, call_id)
+
+        def in_thread() -> object:
+            try:
+                return tool.call(context, arguments)
+            except Exception as error:
+                if attempt.over and not isinstance(error, (InvocationError, trio.RunFinishedError, *_NOT_THE_TOOLS)):
+                    self._host.log(f'tool "{tool.name}" failed after its call was given up', error)
+                raise
+
         try:
             if tool.is_async:
                 return await tool.call(context, arguments)
-            # Nothing can stop a thread. It is left to finish, with a context that no longer works.
-            return await trio.to_thread.run_sync(tool.call, context, arguments, abandon_on_cancel=True)
+            # Nothing can stop a thread, so it is left to finish, with a context that no longer works. It takes no
+            # place in Trio's shared limit, where tools that hang or wait for each other would stall every run.
+            return await trio.to_thread.run_sync(in_thread, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
         finally:
             attempt.close()
             if attempt.invalid_emit is not None:  # even if the tool caught it
@@ -176,11 +192,11 @@ def _describe(tool: Tool, schema_key: str) -> dict[str, Any]:
     return {"name": tool.name, "description": tool.description, schema_key: copy.deepcopy(dict(tool.input_schema))}
 
 
-def _leaf(error: BaseException, kinds: tuple[type[Exception], ...]) -> BaseException | None:
-    """The error of one of these kinds, even if a nursery in the tool has wrapped it."""
+def _leaves(error: BaseException) -> list[BaseException]:
+    """A nursery in the tool may have wrapped what went wrong."""
     if isinstance(error, BaseExceptionGroup):
-        return next(filter(None, (_leaf(inner, kinds) for inner in error.exceptions)), None)
-    return error if isinstance(error, kinds) else None
+        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
+    return [error]
 
 
 def _failure(tool: Tool, error: Exception, final: BaseException | None) -> ToolExecutionError:
@@ -191,4 +207,6 @@ def _failure(tool: Tool, error: Exception, final: BaseException | None) -> ToolE
     else:
         text = f'The tool "{tool.name}" failed with an unexpected error.'
     message = f'The tool "{tool.name}" raised {type(final or error).__name__}: {final or error}'
-    return ToolExecutionError(message, tool.name, text, expected=isinstance(final, ToolError))
+    return ToolExecutionError(
+        message, tool.name, text, expected=all(isinstance(leaf, ToolError) for leaf in _leaves(error))
+    )

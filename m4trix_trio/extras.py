@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .errors import MissingExtraError
+from .core.errors import MissingExtraError
 
 
 @contextmanager

@@ -1,0 +1,111 @@
+"""One turn of a session with the assistant."""
+
+import os
+import signal
+import sys
+from contextlib import AbstractAsyncContextManager, nullcontext
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+import trio
+
+from m4trix_trio import Envelope, Session, Usage, tool
+from m4trix_trio.assistant import (
+    Answer,
+    AnthropicModel,
+    Model,
+    OpenAIModel,
+    Prompt,
+    ScriptedModel,
+    Token,
+    ToolCalls,
+    ToolReply,
+    assistant_network,
+)
+from m4trix_trio.stores import open_sqlite_store
+
+from .terminal import as_text, note
+
+
+@tool
+async def text_stats(text: str) -> dict[str, int | str]:
+    """Count the characters and the words of a text, and give it in capitals."""
+    return {"characters": len(text), "words": len(text.split()), "uppercase": text.upper()}
+
+
+def choose_model(name: str | None, base_url: str | None, script: Path | None) -> AbstractAsyncContextManager[Model]:
+    if script is not None:
+        return nullcontext(ScriptedModel.from_file(script))
+    has_openai, has_anthropic = (bool(os.environ.get(key)) for key in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"))
+    if not (has_openai or has_anthropic or base_url):
+        raise click.ClickException("Set OPENAI_API_KEY or ANTHROPIC_API_KEY, or give --base-url or --script.")
+    if base_url is not None and not base_url.lower().startswith(("http://", "https://")):
+        raise click.ClickException("--base-url must begin with http:// or https://.")
+    is_anthropic = has_anthropic and (not has_openai or (name or "").startswith("claude"))
+    return (AnthropicModel if is_anthropic else OpenAIModel)(*filter(None, [name]), base_url=base_url)
+
+
+async def take_turn(
+    db: Path, model: AbstractAsyncContextManager[Model], session_id: str, mode: Literal["create", "resume"], prompt: str
+) -> int:
+    """Return the exit status. A signal cancels the run, whose end is then stored as any other."""
+    status = 0
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with (
+            model as opened,
+            open_sqlite_store(db) as store,
+            assistant_network(opened, tools=[text_stats], store=store).run() as plane,
+            plane.open_session(session_id, mode=mode) as session,
+            trio.open_nursery() as nursery,
+        ):
+
+            async def watch() -> None:
+                nonlocal status
+                status = 128 + await anext(signals)
+                nursery.cancel_scope.cancel()
+
+            nursery.start_soon(watch)
+            note(f"session: {session_id}")
+            await _show(session, prompt)
+            nursery.cancel_scope.cancel()
+    return status
+
+
+async def _show(session: Session, prompt: str) -> None:
+    screen, run = _Screen(), None
+    try:
+        async with session.stream(Prompt(prompt), channel="client") as events:
+            run = events.run
+            async for envelope in events:
+                screen.show(envelope)
+    finally:
+        screen.end_line()
+        if run and run.outcome and (usage := run.outcome.usage) != Usage():
+            note(f"usage: {usage.input_tokens} in, {usage.output_tokens} out, {usage.total_tokens} tokens in all")
+
+
+class _Screen:
+    def __init__(self) -> None:
+        self._mid_line = False
+
+    def show(self, envelope: Envelope[Any]) -> None:
+        match envelope.payload:
+            case Token(text):
+                sys.stdout.write(as_text(text.replace("\r\n", "\n")))
+                sys.stdout.flush()
+                self._mid_line = not text.endswith("\n")
+            case ToolCalls(_, calls):
+                self.end_line()
+                for call in calls:
+                    note(f"tool: {call.name} {call.arguments}", 200)
+            case ToolReply(_, name, ok, text):
+                note(f"{'result' if ok else 'failed'}: {name} {text}", 200)
+            case Answer(_, True):
+                self.end_line()
+                note("The model stopped before the end of its answer.")
+
+    def end_line(self) -> None:
+        if self._mid_line:
+            self._mid_line = False
+            print(flush=True)

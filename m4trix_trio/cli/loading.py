@@ -1,0 +1,37 @@
+"""Finding a user's network by `MODULE:NAME`."""
+
+import importlib
+import logging
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from m4trix_trio import AgentNetwork, NetworkWiringError
+
+
+def load(target: str) -> object:
+    """A module is looked for in the working folder first. The path of a Python file will do as well."""
+    module, _, name = target.rpartition(":")
+    if not module or not name:
+        raise click.ClickException(f"{target!r} must have the form MODULE:NAME, such as app:network.")
+    folder, module = (Path(module).parent, Path(module).stem) if module.endswith(".py") else (os.getcwd(), module)
+    sys.path.insert(0, str(folder))
+    try:
+        loaded = importlib.import_module(module)
+    except NetworkWiringError:
+        raise
+    except Exception as error:
+        raise click.ClickException(f"{module} cannot be imported: {type(error).__name__}: {error}") from error
+    if not hasattr(loaded, name):
+        raise click.ClickException(f"{module} has nothing named {name}.")
+    return getattr(loaded, name)
+
+
+def load_network(target: str) -> AgentNetwork:
+    """Setup's warnings are not logged, since the caller prints them or has no use for them."""
+    logging.getLogger("m4trix_trio").setLevel(logging.ERROR)
+    if not isinstance(network := load(target), AgentNetwork):
+        raise click.ClickException(f"{target} is a {type(network).__name__}, not what AgentNetwork.setup returns.")
+    return network

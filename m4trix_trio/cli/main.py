@@ -1,0 +1,200 @@
+"""The commands, and how their errors are told."""
+
+import io
+import logging
+import os
+import secrets
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import click
+import platformdirs
+import trio
+
+from m4trix_trio import M4trixError, NetworkWiringError, Principal, RunFailedError, UnknownSessionError
+from m4trix_trio.assistant import ModelError
+from m4trix_trio.stores import StoreKey
+
+from . import chat, inspect
+from .loading import load_network
+from .terminal import as_line, as_text, note
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def db_option(command: F) -> F:
+    default = platformdirs.user_data_path("m4trix") / "sessions.db"
+    help = f"The SQLite file. By default M4TRIX_DB, or else {default}."
+
+    def expanded(context: object, parameter: object, path: Path) -> Path:
+        return path.expanduser()
+
+    return click.option("--db", type=_FILE, envvar="M4TRIX_DB", default=default, callback=expanded, help=help)(command)
+
+
+def model_options(command: F) -> F:
+    command = click.option("--script", type=_FILE, help="A JSON script that stands in for the model.")(command)
+    command = click.option("--base-url", help="Another server with the provider's protocol.")(command)
+    return db_option(click.option("--model", help="The model's name.")(command))
+
+
+def principal_option(command: F) -> F:
+    def principal(context: object, parameter: object, id: str | None) -> Principal | None:
+        return None if id is None else Principal(id)
+
+    return click.option("--principal", callback=principal, help="The id of the principal whose sessions are meant.")(
+        command
+    )
+
+
+@click.group()
+def commands() -> None:
+    """Talk to a tool-calling assistant in durable sessions, and look into sessions and networks."""
+
+
+@commands.command()
+@click.argument("prompt")
+@model_options
+def start(prompt: str, **options: Any) -> None:
+    """Start a session. The answer goes to stdout, and the session's id to stderr."""
+    _turn(secrets.token_hex(8), "create", prompt, **options)
+
+
+@commands.command()
+@click.argument("session_id", metavar="ID")
+@click.argument("prompt")
+@model_options
+def resume(session_id: str, prompt: str, **options: Any) -> None:
+    """Go on with a session."""
+    _turn(session_id, "resume", prompt, **options)
+
+
+def _turn(
+    session_id: str,
+    mode: Literal["create", "resume"],
+    prompt: str,
+    db: Path,
+    model: str | None,
+    base_url: str | None,
+    script: Path | None,
+) -> None:
+    if not prompt.strip():
+        raise click.ClickException("The prompt is blank. Say something.")
+    if prompt != prompt.encode(errors="replace").decode():
+        raise click.ClickException("The prompt is not valid text in this terminal's encoding.")
+    if mode == "resume" and not db.exists():
+        raise inspect.unknown_session(db, session_id)
+    try:
+        sys.exit(trio.run(chat.take_turn, db, chat.choose_model(model, base_url, script), session_id, mode, prompt))
+    except UnknownSessionError:
+        raise inspect.unknown_session(db, session_id) from None
+
+
+@commands.command("inspect")
+@click.argument("session_id", metavar="ID")
+@click.option("--json", "as_json", is_flag=True, help="Print the stored events as JSON Lines.")
+@click.option("--html", type=_FILE, help="Write a self-contained timeline to this file.")
+@principal_option
+@db_option
+def inspect_session(session_id: str, as_json: bool, html: Path | None, principal: Principal | None, db: Path) -> None:
+    """Print a session's events. It needs no key, and changes nothing."""
+    if html and as_json:
+        raise click.ClickException("Give --json or --html, not both.")
+    if html and html.exists() and db.exists() and html.samefile(db):
+        raise click.ClickException("--html names the database itself. Choose another file.")
+    key = StoreKey.of(session_id, principal)
+
+    async def show() -> None:
+        async with inspect.open_stored(db, key) as store:
+            if html:
+                await inspect.write_html(store, key, html)
+            else:
+                await inspect.each_event(store, key, inspect.print_json if as_json else inspect.print_line)
+
+    trio.run(show)
+
+
+@commands.command()
+@principal_option
+@db_option
+def sessions(principal: Principal | None, db: Path) -> None:
+    """List the sessions, the last used first."""
+    trio.run(inspect.list_sessions, db, StoreKey.of("any", principal).namespace)
+
+
+@commands.command()
+@click.argument("session_id", metavar="ID")
+@principal_option
+@db_option
+def delete(session_id: str, principal: Principal | None, db: Path) -> None:
+    """Delete a session for good."""
+    key = StoreKey.of(session_id, principal)
+
+    async def remove() -> None:
+        async with inspect.open_stored(db, key, read_only=False) as store:
+            await store.delete_context(key)
+
+    trio.run(remove)
+
+
+@commands.command()
+@click.argument("target", metavar="MODULE:NAME")
+def check(target: str) -> None:
+    """Print a network's wiring check. It fails on errors, but not on warnings."""
+    try:
+        warnings = load_network(target).validate().warnings
+    except NetworkWiringError as refusal:
+        print(*(as_line(f"error {error}") for error in refusal.errors), sep="\n")
+        sys.exit(1)
+    print(*[as_line(f"warning {warning}") for warning in warnings] or ["The wiring is sound."], sep="\n")
+
+
+@commands.command()
+@click.argument("target", metavar="MODULE:NAME")
+def graph(target: str) -> None:
+    """Print a network as a Mermaid diagram."""
+    print(as_text(load_network(target).to_mermaid()), end="")
+
+
+class _OneLine(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"{record.getMessage()} {record.exc_info[1] if record.exc_info else ''}".strip())
+
+
+def main() -> None:
+    """Run the command, and tell any error of ours in one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.getLogger("m4trix_trio").addHandler(_OneLine())
+    try:
+        commands.main(prog_name="m4trix", standalone_mode=False)
+        sys.stdout.flush()
+    except click.UsageError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except (Exception, BaseExceptionGroup, KeyboardInterrupt) as raised:
+        sys.exit(_tell(raised))
+
+
+def _tell(error: BaseException) -> int:
+    """Return the exit status."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, KeyboardInterrupt | click.Abort):
+        return 130
+    if isinstance(error, BrokenPipeError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it flushes at exit
+        return 141
+    if not isinstance(error, M4trixError | click.ClickException | OSError):
+        raise error
+    if isinstance(error, RunFailedError) and isinstance(error.__cause__, M4trixError):
+        error = error.__cause__
+    # The user may see what the provider said of their own request, but a 401 can quote the key.
+    detail = error.__cause__ if isinstance(error, ModelError) else None
+    said = f" ({as_line(str(detail), 300)})" if detail and getattr(detail, "status_code", 0) != 401 else ""
+    note(f"m4trix: {error}{said}")
+    return 1

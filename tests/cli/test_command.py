@@ -1,0 +1,176 @@
+"""The command, as a process."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+
+from tests.assistant.provider import provider
+from tests.browser import chromium
+from tests.test_examples import ENVIRONMENT, ROOT
+
+SCRIPT = ["--script", "examples/script.json"]
+NASTY = "\x1b[2J\x9b</script><!-- <img src=x onerror=\"document.title='hacked'\">"
+
+
+@pytest.fixture
+def m4trix(tmp_path):
+    def popen(*arguments, **variables):
+        environment = {
+            name: value for name, value in ENVIRONMENT.items() if not name.startswith(("OPENAI", "ANTHROPIC"))
+        }
+        environment |= {"M4TRIX_DB": str(call.db), **variables}
+        command = [sys.executable, "-m", "m4trix_trio.cli", *map(str, arguments)]
+        return subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        )
+
+    def call(*arguments, **variables):
+        with popen(*arguments, **variables) as process:
+            return *process.communicate(timeout=120), process.returncode
+
+    def started(*arguments):
+        return re.match(r"session: (\w+)\n", call("start", *arguments)[1])[1]
+
+    call.db, call.popen, call.started = tmp_path / "sessions.db", popen, started
+    return call
+
+
+def stored(m4trix, session_id):
+    return [json.loads(line) for line in m4trix("inspect", session_id, "--json")[0].splitlines()]
+
+
+def test_a_session_is_started_resumed_listed_inspected_and_deleted(m4trix):
+    out, err, status = m4trix("start", "How long is 'hello'?", *SCRIPT)
+    first, *tool_lines = err.splitlines()
+    session_id = first.removeprefix("session: ")
+    assert (out, status) == ('"hello" has 5 characters.\n', 0)
+    assert tool_lines == [
+        'tool: text_stats {"text": "hello"}',
+        'result: text_stats {"characters":5,"words":1,"uppercase":"HELLO"}',
+    ]
+    with provider({"texts": ["You asked ", "about hello."]}) as server:
+        out, err, _ = m4trix("resume", session_id, "What happened?", "--base-url", server.url, ANTHROPIC_API_KEY="key")
+    assert (out, err.splitlines()[-1]) == ("You asked about hello.\n", "usage: 6 in, 5 out, 15 tokens in all")
+    assert [message["role"] for message in server.requests[0]["messages"]] == ["user", "assistant"] * 2 + ["user"]
+    before = m4trix.db.read_bytes()
+    assert re.fullmatch(rf"{session_id}  [\d :-]+  How long is 'hello'\?\n", m4trix("sessions")[0])
+    names = [event["name"] for event in stored(m4trix, session_id)]
+    assert names[:5] == ["prompt", "tool-calls", "tool-reply", "tools-done", "answer"]
+    assert [line.split()[4] for line in m4trix("inspect", session_id)[0].splitlines()] == names
+    assert (m4trix.db.read_bytes(), list(m4trix.db.parent.iterdir())) == (before, [m4trix.db])
+    assert m4trix("delete", session_id) == m4trix("sessions") == ("", "", 0)
+    assert b"hello" not in m4trix.db.read_bytes()
+    assert "no session" in m4trix("resume", session_id, "Hello?", *SCRIPT)[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["start", "Hello."], "Set OPENAI_API_KEY or ANTHROPIC_API_KEY"),
+        (["start", " ", *SCRIPT], "blank"),
+        (["start", "Hello.", "--script", "README.md"], "not valid JSON"),
+        (["start", "Hello.", "--db", "README.md", *SCRIPT], "no SQLite database"),
+        (["resume", "nope", "Hello.", *SCRIPT], "no session 'nope'"),
+        (["inspect", "nope"], "no session 'nope'"),
+        (["delete", "nope"], "no session 'nope'"),
+        (["check", "nowhere:network"], "cannot be imported"),
+        (["graph", "json:loads"], "not what AgentNetwork.setup returns"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_makes_no_file(m4trix, arguments, says):
+    out, err, status = m4trix(*arguments)
+    assert (out, len(err.splitlines()), says in err, status, m4trix.db.exists()) == ("", 1, True, 1, False)
+
+
+def test_ctrl_c_stores_the_end_and_the_session_can_be_resumed(m4trix):
+    with provider({"texts": ["Half"], "then": "stall"}) as server:
+        with m4trix.popen("start", "Go on.", "--base-url", server.url) as process:
+            session_id = process.stderr.readline().split()[1]
+            assert process.stdout.read(4) == "Half"
+            process.send_signal(signal.SIGINT)
+            assert (process.wait(60), process.stderr.read()) == (130, "")
+    assert [event["name"] for event in stored(m4trix, session_id)] == ["prompt", "m4trix:run.cancelled"]
+    assert m4trix("resume", session_id, "Again.", *SCRIPT)[2] == 0
+
+
+def test_a_fenced_writer_gives_one_line(m4trix):
+    """The first turn is frozen while it waits for its model, and a second one finishes meanwhile."""
+    with provider({"texts": ["Half"], "then": "pause"}) as server:
+        with m4trix.popen("start", "Go on.", "--base-url", server.url) as process:
+            session_id = process.stderr.readline().split()[1]
+            assert process.stdout.read(4) == "Half"
+            assert m4trix("resume", session_id, "Me first.", *SCRIPT)[2] == 0
+            server.go_on.set()
+            errors = [line for line in process.stderr.read().splitlines() if not line.startswith("usage")]
+    assert (process.returncode, len(errors), "Another writer" in errors[0]) == (1, 1, True)
+
+
+def test_a_401_does_not_show_the_key(m4trix):
+    with provider(401) as server:
+        _, err, status = m4trix("start", "Hello.", "--base-url", server.url, OPENAI_API_KEY="sk-hunter2")
+    assert (status, err.splitlines()[1:]) == (
+        1,
+        ["m4trix: The model's server answered with status 401. Check the API key."],
+    )
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.elements = []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append([tag, dict(attributes).get("class"), ""])
+
+    def handle_data(self, data):
+        if self.elements:
+            self.elements[-1][2] += data
+
+    def texts(self, tag, name=None):
+        return [text.strip() for each, class_name, text in self.elements if each == tag and name in (None, class_name)]
+
+
+def test_stored_text_stays_text_in_the_terminal_and_in_the_page(m4trix, tmp_path):
+    with provider({"calls": [("text_stats", json.dumps({"text": NASTY}))]}, {"texts": [NASTY]}) as server:
+        out, err, _ = m4trix("start", NASTY, "--base-url", server.url)
+    session_id = err.split()[1]
+    shown = (
+        out
+        + err
+        + "".join(
+            m4trix(*arguments)[0]
+            for arguments in [("sessions",), ("inspect", session_id), ("inspect", session_id, "--json")]
+        )
+    )
+    assert (re.search("[\x1b\x9b]", shown), stored(m4trix, session_id)[0]["payload"]["text"]) == (None, NASTY)
+
+    html = tmp_path / "page.html"
+    assert m4trix("inspect", session_id, "--html", html) == ("", "", 0)
+    page = Page(chromium(tmp_path, "--dump-dom", html.as_uri()))
+    assert (page.texts("title"), page.texts("img")) == ([f"Session {session_id}"], [])
+    assert page.texts("div", "lane") == ["outside and runtime", "model", "tools"]
+    assert json.loads(page.texts("pre")[0]) == {"text": NASTY}
+    assert (len(page.texts("path")), "30 tokens" in page.texts("small")[0]) == (
+        1 + 4,
+        True,
+    )  # the head, and four arrows
+
+
+def test_check_and_graph(m4trix, tmp_path):
+    program = "from tests.kit import *\nnetwork = AgentNetwork.setup(lambda net: {})"
+    (tmp_path / "smelly.py").write_text(program.format("net.ends_on(Done)"))
+    (tmp_path / "broken.py").write_text(program.format("[net.register_agent(finisher) for _ in 'ab']"))
+    assert m4trix("check", "examples.research:network") == ("The wiring is sound.\n", "", 0)
+    for module, start, status in (
+        ("smelly", "warning [terminal-event-not-emitted]", 0),
+        ("broken", "error [duplicate", 1),
+    ):
+        out, *rest = m4trix("check", f"{tmp_path / module}.py:network")
+        assert (out.startswith(start), rest) == (True, ["", status])
+    assert m4trix("graph", "examples.research:network")[0].startswith("flowchart LR\n")
