@@ -42,8 +42,8 @@ BUGS = {
     ),
     "a transient event overtakes a durable one": (
         "runtime/writer.py",
-        "        if self._outbox:\n",
-        "        if self._outbox and route.durable:\n",
+        "if not self._outbox and not route.durable:",
+        "if not route.durable:",
     ),
     "a write is tried only twice": ("runtime/writer.py", "(0.0, 0.010, 0.020)", "(0.0, 0.010)"),
     "a retried batch is stored twice": ("stores/log.py", "self.position_of(events[-1].meta.event_id)", "None"),
@@ -54,8 +54,8 @@ BUGS = {
     ),
     "a lost wake-up of an idle agent": (
         "runtime/worker.py",
-        "self.run.busy += 1\n        self._alarm.ring()",
-        "self.run.busy += 1",
+        "if self._has_task:\n            self._alarm.ring()",
+        "if self._has_task:\n            pass",
     ),
     "a lost wake-up of a waiting publish": ("runtime/door.py", "            to_try += ticket.route.listeners\n", ""),
     "a lost wake-up of the next turn": (

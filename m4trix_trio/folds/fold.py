@@ -183,7 +183,6 @@ class ContextFold(Fold[S]):
     @cached_property
     def _may_be_none(self) -> bool:
         if self.state_type is None:
-            return is_immutable(
-                type(self._initial())
-            )  # a handler that changes a state in place may forget to return it
+            cls: Any = type(self._initial())
+            return is_immutable(cls)  # a handler that changes a state in place may forget to return it
         return any(member in (type(None), Any, object) for member in members(self.state_type))

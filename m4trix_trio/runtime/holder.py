@@ -138,6 +138,8 @@ class HeldRun(LiveRun):
     def _leave(self, outcome: Outcome) -> None:
         self.outcome = outcome
         self.workers.clear()
+        if self.writer is not None:
+            self.writer.close()
         if self.context_hold is not None:
             self.context_hold.release()
         self.services.registry.leave(self, outcome if outcome.end_event else None)

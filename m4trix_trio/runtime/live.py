@@ -215,7 +215,6 @@ class LiveRun:
 
     def _hire(self, binding: Binding) -> Worker:
         worker = self.workers[binding] = (Worker if self.trace is None else ObservedWorker)(self, binding)
-        self.spawn(worker.serve, binding.task_name)
         return worker
 
     # Time

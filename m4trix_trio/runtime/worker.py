@@ -41,6 +41,7 @@ class Worker(Mailbox):
     __slots__ = (
         "_alarm",
         "_asking",
+        "_has_task",
         "_invalid_emit",
         "_stamp",
         "_trigger",
@@ -76,13 +77,23 @@ class Worker(Mailbox):
         #: The correlation id of the request that is being emitted.
         self._asking: str | None = None
         self._alarm = Alarm()
+        self._has_task = False
         self._invalid_emit: EmitValidationError | None = None
 
     def hand(self, envelope: Envelope[Any]) -> None:
         """Give an idle agent its next event."""
         self.current = envelope
-        self.run.busy += 1
-        self._alarm.ring()
+        (run := self.run).busy += 1
+        if run.writer is None or envelope.seq <= run.writer.released:
+            self.wake()
+
+    def wake(self) -> None:
+        """Its current event is stored."""
+        if self._has_task:
+            self._alarm.ring()
+        else:
+            self._has_task = True
+            self.run.spawn(self.serve, self.binding.task_name)
 
     def close(self, *, spare: bool, cancel: bool) -> None:
         """The run has ended. A spared invocation goes on, whatever is cancelled around the run."""

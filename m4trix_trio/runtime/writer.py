@@ -3,7 +3,7 @@
 Events wait in the outbox in the run's order, transient ones too, so that none overtakes. One task
 writes a batch at a time and then releases it. Nothing past `released` has been seen by anyone.
 
-The task is shielded, so only a deadline stops a write. Once a batch has failed for good, nothing
+Whatever it awaits is shielded, so only a deadline stops a write. Once a batch has failed for good, nothing
 more is released.
 """
 
@@ -20,7 +20,7 @@ import trio
 
 from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ContextExpiredError, DuplicateRunError, FencedError, StoreTimeoutError
-from ..core.scheduling import Pacer, ungrouped
+from ..core.scheduling import Pacer
 from ..stores.interface import duplicate_run
 from ..wiring.routes import Route
 
@@ -43,6 +43,7 @@ class Writer:
         self._outbox: deque[tuple[Route, Envelope[Any]]] = deque()
         self._progress = trio.lowlevel.ParkingLot()
         self._allowance = self._deadline = math.inf
+        self._working = False
         #: The place of the last event that is stored and delivered.
         self.released = 0
         #: Whether the store has acknowledged any event of the run.
@@ -54,15 +55,20 @@ class Writer:
         """Not if it would be the run's only stored event, nor in a session that has said why it cannot."""
         return not self.failed or (self.began and self._fence is None)
 
+    def close(self) -> None:
+        """The run has finished. With the cycle between the two broken, neither waits for the garbage collector."""
+        self._allowance = 0
+        del self._run
+
     def submit(self, route: Route, envelope: Envelope[Any]) -> None:
-        if self._outbox:
-            self._outbox.append((route, envelope))
-        elif route.durable:
-            self._outbox.append((route, envelope))
+        if not self._outbox and not route.durable:
+            self._release(route, envelope)
+            return
+        self._outbox.append((route, envelope))
+        if not self._working:
+            self._working = True
             self._run.busy += 1
             self._run.spawn(self._work, "m4trix writer")
-        else:
-            self._release(route, envelope)
 
     async def wait(self, seq: int) -> bool:
         """Return whether the event at this place was released. Not a checkpoint if that is known already."""
@@ -70,14 +76,14 @@ class Writer:
             await self._progress.park()
         return self.released >= seq
 
-    def hurry(self) -> None:
+    def hurry(self, since: float | None = None) -> None:
         """The run or its holder is cancelled, so all remaining writes share one `store_timeout`.
 
         It runs down only during writes. A slow `finally` must not cost the run its stored end.
         """
         if self._allowance == math.inf:
             self._allowance = self._run.services.options.store_timeout
-            self._deadline = self._run.services.clock() + self._allowance
+            self._deadline = (self._run.services.clock() if since is None else since) + self._allowance
 
     async def check_unused(self) -> None:
         """Before the run begins: end it unless the store says that its id is new."""
@@ -87,42 +93,33 @@ class Writer:
             if await run.services.store.read_run(run.key, run.id):
                 raise duplicate_run(run.key, run.id)
 
-        if run.rules.ending is None and (error := await self._attempt(look)):
+        if run.rules.ending is None and (error := await self._attempt(look, shield=False)):
             run.store_failed(error)
 
     async def write_end(self, event: StoredEvent) -> None:
-        """Write the run-end event. It takes a task of its own, so that this one can notice a cancellation."""
-        written = trio.Event()
-
-        async def write() -> None:
-            with trio.CancelScope(shield=True):
-                if error := await self._write([event]):
-                    self._run.log("its end could not be stored", error)
-            written.set()
-
-        with ungrouped:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(write, name="m4trix writer")
-                try:
-                    await written.wait()
-                finally:
-                    self.hurry()
+        """Write the run-end event, in the holder's own task."""
+        if error := await self._write([event]):
+            self._run.log("its end could not be stored", error)
 
     @trio.lowlevel.enable_ki_protection
     async def _work(self) -> None:
         outbox = self._outbox
         try:
-            with trio.CancelScope(shield=True):
-                while outbox:
-                    batch = list(islice(outbox, MAX_BATCH_EVENTS))
-                    events = [envelope.to_stored(route.channels) for route, envelope in batch if route.durable]
-                    if events and (error := await self._write(events)):
-                        self._fail(error)
-                        return
-                    await self._release_through(batch[-1][1].seq)
+            while outbox:
+                batch = list(islice(outbox, MAX_BATCH_EVENTS))
+                events = [envelope.to_stored(route.channels) for route, envelope in batch if route.durable]
+                if events and (error := await self._write(events)):
+                    self._fail(error)
+                    return
+                await self._release_through(batch[-1][1].seq)
+                # An agent that was waiting for the batch often emits at once, and a step costs less than a new task.
+                for _ in range(2):
+                    if not outbox and self._run.busy > 1 and self._run.rules.ending is None:
+                        await trio.lowlevel.cancel_shielded_checkpoint()
         except BaseException as error:
             self._fail(StoreTimeoutError(f"The write was interrupted by {type(error).__name__}."))
             raise
+        self._working = False
         self._run.rest()
 
     async def _release_through(self, seq: int) -> None:
@@ -133,29 +130,36 @@ class Writer:
             if outbox and pacer.due():
                 if self.released >= seq:  # transient events may keep coming, and must not hold up the waiters
                     self._progress.unpark_all()
-                await pacer.pause()
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                pacer.restart()
         self._progress.unpark_all()
 
     def _release(self, route: Route, envelope: Envelope[Any]) -> None:
         self.released = envelope.seq
         self._run.deliver(route, envelope)
+        for binding in route.listeners:
+            if (worker := self._run.workers.get(binding)) is not None and worker.current is envelope:
+                worker.wake()
 
     async def _write(self, events: list[StoredEvent]) -> Exception | None:
-        if (fence := self._fence) is None:
-            return await self._write_within_allowance(events)
-        async with fence.lock:
-            error = fence.refusal() if fence.broken else await self._write_within_allowance(events)
-            # A used run id is a clear answer that nothing was written, so the end is still known.
-            fence.broken = error is not None and not isinstance(error, DuplicateRunError)
+        run, fence = self._run, self._fence
+        if fence is not None:
+            with trio.CancelScope(shield=True):
+                await fence.lock.acquire()
+        try:
+            if fence is not None and fence.broken:
+                return fence.refusal()
+            self._deadline = run.services.clock() + self._allowance
+            error = await self._attempt(partial(self._append, events), shield=True)
+            self._allowance = self._deadline - run.services.clock()
+            self.began |= error is None
+            if fence is not None:
+                # A used run id is a clear answer that nothing was written, so the end is still known.
+                fence.broken = error is not None and not isinstance(error, DuplicateRunError)
             return error
-
-    async def _write_within_allowance(self, events: list[StoredEvent]) -> Exception | None:
-        run = self._run
-        self._deadline = run.services.clock() + self._allowance
-        error = await self._attempt(partial(self._append, events))
-        self._allowance = self._deadline - run.services.clock()
-        self.began |= error is None
-        return error
+        finally:
+            if fence is not None:
+                fence.lock.release()
 
     async def _append(self, events: list[StoredEvent]) -> None:
         run, began, ok = self._run, self._run.services.clock(), False
@@ -170,17 +174,18 @@ class Writer:
             if run.trace is not None:
                 run.trace.appended(began, ok=ok)
 
-    async def _attempt(self, call: Callable[[], Awaitable[object]]) -> Exception | None:
+    async def _attempt(self, call: Callable[[], Awaitable[object]], *, shield: bool) -> Exception | None:
         """Return the error, if the call failed for good."""
         clock, timeout = self._run.services.clock, self._run.services.options.store_timeout
         error: Exception | None = None
         for pause in ATTEMPTS:
             if pause:
-                await trio.sleep(pause)
-            if clock() >= self._deadline:
+                with trio.CancelScope(shield=shield):
+                    await trio.sleep(pause)
+            if (began := clock()) >= self._deadline:
                 break
             try:
-                with trio.move_on_at(min(clock() + timeout, self._deadline)):
+                with trio.CancelScope(deadline=min(began + timeout, self._deadline), shield=shield):
                     await call()
                     return None
                 error = None
@@ -188,6 +193,9 @@ class Writer:
                 return refusal
             except Exception as failure:
                 error = failure
+            # While the holder writes the end, nothing tells it of a cancellation, so it looks.
+            if trio.current_effective_deadline() == -math.inf:
+                self.hurry(since=began)
         return error or StoreTimeoutError(f"The store did not answer within store_timeout={timeout:g} s.")
 
     def _fail(self, error: Exception) -> None:

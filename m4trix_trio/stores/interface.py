@@ -149,6 +149,8 @@ def check_read(limit: int | None, before: str | None, after: str | None) -> None
 def check_batch(events: Sequence[StoredEvent]) -> None:
     if not events:
         raise ArgumentError("A batch needs at least one event.")
+    if len(events) > 1 and len({event.meta.event_id for event in events}) < len(events):
+        raise ArgumentError("Two events of this batch have the same id.")
 
 
 def fenced(key: StoreKey) -> FencedError:

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ..core.envelope import StoredEvent
+from ..core.errors import ArgumentError
 from .interface import ANY, START, AnyHead, EventPage, StoreKey, duplicate_run, fenced
 
 _CURSOR = re.compile(r"([0-9a-f]+):([0-9]{1,18})")
@@ -40,20 +41,24 @@ class ContextLog(ABC):
         """The oldest or newest `count` events from `low` up to `high` that have one of these names, in order."""
 
     @abstractmethod
-    def extend(self, events: Sequence[StoredEvent]) -> None: ...
+    def extend(self, events: Sequence[StoredEvent]) -> bool:
+        """Add the events, or if one of them is there already, add none and return False."""
 
     def append(
         self, key: StoreKey, events: Sequence[StoredEvent], expected_head: str | AnyHead | None, new_run: bool
     ) -> str:
         """`Store.append`. If it refuses, it has written nothing."""
-        if self.size and (position := self.position_of(events[-1].meta.event_id)) is not None:
-            return self._cursor(position)
+        refusal: Exception | None = None
         if expected_head is not ANY and expected_head != (self._cursor(self.size - 1) if self.size else None):
-            raise fenced(key)
-        if new_run and self.size and self.has_run(run_id := events[0].stamp.run_id):
-            raise duplicate_run(key, run_id)
-        self.extend(events)
-        return self._cursor(self.size - 1)
+            refusal = fenced(key)
+        elif new_run and self.size and self.has_run(run_id := events[0].stamp.run_id):
+            refusal = duplicate_run(key, run_id)
+        elif self.extend(events):
+            return self._cursor(self.size - 1)
+        # Whatever else is wrong with it, a batch that is stored already succeeds.
+        if (position := self.position_of(events[-1].meta.event_id)) is not None:
+            return self._cursor(position)
+        raise refusal or ArgumentError("Part of this batch is stored already. Repeat a batch whole, or not at all.")
 
     def page(self, limit: int | None, before: str | None, after: str | None, names: Sequence[str] | None) -> EventPage:
         """`Store.read_context`."""

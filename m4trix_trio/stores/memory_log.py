@@ -50,8 +50,10 @@ class MemoryLog(ContextLog):
     def has_run(self, run_id: str) -> bool:
         return bool(self.run(run_id))
 
-    def extend(self, events: Sequence[StoredEvent]) -> None:
-        self.events.extend(events)
+    def extend(self, events: Sequence[StoredEvent]) -> bool:
+        if is_new := self._indexed().by_id.keys().isdisjoint([event.meta.event_id for event in events]):
+            self.events.extend(events)
+        return is_new
 
     def find(
         self, names: Sequence[str] | None, low: int, high: int, count: int, *, newest: bool

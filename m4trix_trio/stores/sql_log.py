@@ -14,7 +14,7 @@ _NAMES_AT_ONCE = 200
 class Connection(Protocol):
     def execute(self, statement: str, parameters: Sequence[Any], /) -> Any: ...
 
-    def executemany(self, statement: str, rows: Sequence[Sequence[Any]], /) -> object: ...
+    def executemany(self, statement: str, rows: Sequence[Sequence[Any]], /) -> Any: ...
 
 
 class SqlLog(ContextLog):
@@ -65,21 +65,26 @@ class SqlLog(ContextLog):
             (position, StoredEvent.from_json(body)) for position, body in (rows[-count:] if newest else rows[:count])
         ]
 
-    def extend(self, events: Sequence[StoredEvent]) -> None:
-        first, self._size = self._size, self._size + len(events)
-        if self._id is None:
-            columns = "namespace, context_id, generation, size, updated"
-            insert = f"INSERT INTO contexts ({columns}) VALUES (?, ?, ?, ?, ?) RETURNING id"
-            (self._id,) = self._one(insert, *self._key, self._generation, self._size, now_ms())
-        else:
-            self._db.execute("UPDATE contexts SET size = ?, updated = ? WHERE id = ?", (self._size, now_ms(), self._id))
-        self._db.executemany(
-            "INSERT INTO events (context, position, event_id, run_id, name, body) VALUES (?, ?, ?, ?, ?, ?)",
+    def extend(self, events: Sequence[StoredEvent]) -> bool:
+        first, size = self._size, self._size + len(events)
+        if is_new := self._id is None:
+            insert = "INSERT INTO contexts (namespace, context_id, generation, size, updated) VALUES (?, ?, ?, ?, ?)"
+            (self._id,) = self._one(f"{insert} RETURNING id", *self._key, self._generation, size, now_ms())
+        added = self._db.executemany(
+            "INSERT INTO events (context, position, event_id, run_id, name, body) VALUES (?, ?, ?, ?, ?, ?)"
+            " ON CONFLICT (context, event_id) DO NOTHING",
             [
                 (self._id, position, event.meta.event_id, event.stamp.run_id, event.name, event.to_json())
                 for position, event in enumerate(events, first)
             ],
-        )
+        ).rowcount
+        if added < len(events):
+            self._db.execute("DELETE FROM events WHERE context = ? AND position >= ?", (self._id, first))
+            return False
+        if not is_new:
+            self._db.execute("UPDATE contexts SET size = ?, updated = ? WHERE id = ?", (size, now_ms(), self._id))
+        self._size = size
+        return True
 
     def delete(self) -> None:
         self._db.execute("DELETE FROM events WHERE context = ?", (self._id,))

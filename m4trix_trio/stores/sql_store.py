@@ -4,6 +4,7 @@ One task writes, in a worker thread, so writes land in the order that they were 
 cancelled plane still has run ends to store. A write whose caller has given up before its turn is never made.
 """
 
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any, Protocol, TypeVar
@@ -11,8 +12,8 @@ from typing import Any, Protocol, TypeVar
 import trio
 
 from ..core.envelope import StoredEvent
-from ..core.errors import DuplicateRunError, FencedError, StoreError
-from ..core.scheduling import ungrouped
+from ..core.errors import ArgumentError, DuplicateRunError, FencedError, StoreError
+from ..core.scheduling import Alarm, ungrouped
 from .interface import ANY, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
 from .sql_log import Connection, SqlLog, list_keys
 
@@ -34,9 +35,11 @@ class Database(Protocol):
 
 
 class _Write:
+    __slots__ = ("done", "error", "result", "wanted", "work")
+
     def __init__(self, work: Callable[[Connection], Any]) -> None:
         self.work = work
-        self.done = trio.Event()
+        self.done = Alarm()
         self.wanted = True
         self.result: Any = None
         self.error: Exception | None = None
@@ -46,7 +49,8 @@ class SqlStore(Store):
     def __init__(self, database: Database) -> None:
         self._database = database
         self._readers = trio.CapacityLimiter(READERS)
-        self._writes, self._ready = trio.open_memory_channel[_Write](float("inf"))
+        self._writes: deque[_Write] = deque()
+        self._more = Alarm()
         self._closed = False
 
     async def append(
@@ -92,7 +96,8 @@ class SqlStore(Store):
     async def _write(self, work: Callable[[Connection], T]) -> T:
         await trio.lowlevel.checkpoint_if_cancelled()
         self._check_open()
-        self._writes.send_nowait(write := _Write(work))
+        self._writes.append(write := _Write(work))
+        self._more.ring()
         try:
             await write.done.wait()
         finally:
@@ -110,13 +115,14 @@ class SqlStore(Store):
     async def _commit_groups(self) -> None:
         limiter = trio.CapacityLimiter(1)  # its own, so that busy tools cannot starve it
         with trio.CancelScope(shield=True):
-            async for first in self._ready:
-                group = [first]
-                for _ in range(min(self._ready.statistics().current_buffer_used, MAX_GROUP_WRITES - 1)):
-                    group.append(self._ready.receive_nowait())
+            while self._writes or not self._closed:
+                if not self._writes:
+                    await self._more.wait()
+                    continue
+                group = [self._writes.popleft() for _ in range(min(len(self._writes), MAX_GROUP_WRITES))]
                 await trio.to_thread.run_sync(self._commit, group, limiter=limiter)
                 for write in group:
-                    write.done.set()
+                    write.done.ring()
             for _ in range(READERS):  # no read may be under way when the connections close
                 await self._readers.acquire_on_behalf_of(object())
             await trio.to_thread.run_sync(self._database.close, limiter=limiter)
@@ -130,7 +136,7 @@ class SqlStore(Store):
                 for write in group:
                     try:
                         write.result, write.error = write.work(db), None
-                    except (FencedError, DuplicateRunError) as refusal:
+                    except (FencedError, DuplicateRunError, ArgumentError) as refusal:
                         write.error = refusal
         except Exception as error:
             if len(group) == 1:
@@ -150,4 +156,4 @@ async def open_sql_store(connect: Callable[[], Database]) -> AsyncIterator[Store
                 yield store
             finally:
                 store._closed = True
-                store._writes.close()
+                store._more.ring()

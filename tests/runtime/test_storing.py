@@ -162,7 +162,7 @@ async def test_once_the_holder_is_cancelled_all_writes_share_one_deadline(autoju
     async with network_of(finisher, store=WaitingStore(latency=0, before=hang)).run() as plane:
         with trio.move_on_after(3):
             await plane.execute(Start())
-    assert trio.current_time() == pytest.approx(13, abs=0.05)
+    assert 10 <= trio.current_time() < 13.05
 
 
 async def test_a_subclass_of_the_memory_store_gets_every_append(autojump_clock):

@@ -11,7 +11,15 @@ from pathlib import Path
 import pytest
 import trio
 
-from m4trix_trio import DuplicateRunError, FencedError, Principal, RunFailedError, StoreError, StoreFormatError
+from m4trix_trio import (
+    ArgumentError,
+    DuplicateRunError,
+    FencedError,
+    Principal,
+    RunFailedError,
+    StoreError,
+    StoreFormatError,
+)
 from m4trix_trio.assistant import Answer, Prompt, ScriptedModel, assistant_network
 from m4trix_trio.stores import START, StoreKey, open_sqlite_store, sqlite
 from m4trix_trio.testing import check_history, run_store_contract
@@ -86,7 +94,7 @@ async def test_ready_writes_share_a_commit_and_a_refused_one_fails_alone(path, s
         async with trio.open_nursery() as nursery:
             for batch in [new_event()], [first, new_event()], [new_event()]:
                 nursery.start_soon(append, batch)
-    assert [results.count(kind) for kind in (str, FencedError, DuplicateRunError, StoreError)] == [52, 1, 1, 1]
+    assert [results.count(kind) for kind in (str, FencedError, DuplicateRunError, ArgumentError)] == [52, 1, 1, 1]
     assert len(await history(path)) == 53
 
 
