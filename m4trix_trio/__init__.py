@@ -17,6 +17,7 @@ from .core.errors import (
     AgentFailedError,
     AgentParamsError,
     ArgumentError,
+    AuthError,
     ChannelError,
     ConcurrencyDeadlockError,
     ContextBusyError,
@@ -61,13 +62,14 @@ from .core.errors import (
     ToolInputError,
     ToolOutputError,
     ToolTimeoutError,
+    TooManyRunsError,
     UnknownRunError,
     UnknownSessionError,
     WiringIssue,
 )
-from .core.events import event
+from .core.events import event, event_name
 from .core.lifecycle import AgentError, ErrorInfo, RunCancelled, RunCompleted, RunFailed
-from .core.limits import Limits
+from .core.limits import LimitOptions, Limits
 from .core.outcome import Outcome
 from .core.principal import Principal
 from .core.secret import Secret
@@ -82,6 +84,8 @@ from .folds.segments import Segment, SegmentedFold, SegmentedState
 from .folds.views import ContextView, ViewResult
 from .observe.metrics import Metric
 from .observe.tracer import TracedInvocation, TracedRun, TracedToolCall, Tracer
+from .runtime.bridge import Bridge
+from .runtime.feed import Feed, WireEvent
 from .runtime.handle import Run
 from .runtime.network import AgentNetwork
 from .runtime.options import RunOptions
@@ -102,7 +106,9 @@ __all__ = [
     "AgentNetwork",
     "AgentParamsError",
     "ArgumentError",
+    "AuthError",
     "Binding",
+    "Bridge",
     "Channel",
     "ChannelError",
     "Compaction",
@@ -122,6 +128,7 @@ __all__ = [
     "EventPage",
     "EventStream",
     "EventValidationError",
+    "Feed",
     "FencedError",
     "Fold",
     "FoldCacheOptions",
@@ -131,6 +138,7 @@ __all__ = [
     "History",
     "InvocationError",
     "Issue",
+    "LimitOptions",
     "Limits",
     "M4trixError",
     "Meta",
@@ -173,6 +181,7 @@ __all__ = [
     "StoreTimeoutError",
     "StoredEvent",
     "SubscriberOverflowError",
+    "TooManyRunsError",
     "Tool",
     "ToolCallError",
     "ToolContext",
@@ -192,10 +201,12 @@ __all__ = [
     "UnknownSessionError",
     "Usage",
     "ViewResult",
+    "WireEvent",
     "WiringIssue",
     "WiringReport",
     "agent",
     "event",
+    "event_name",
     "gather",
     "is_fold_checkpoint",
     "join",

@@ -18,7 +18,7 @@ from m4trix_trio.assistant import ModelError
 from m4trix_trio.stores import StoreKey
 
 from . import chat, inspect
-from .loading import load_network
+from .loading import load, load_network
 from .terminal import as_line, as_text, note
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -158,6 +158,22 @@ def check(target: str) -> None:
 def graph(target: str) -> None:
     """Print a network as a Mermaid diagram."""
     print(as_text(load_network(target).to_mermaid()), end="")
+
+
+@commands.command()
+@click.argument("target", metavar="MODULE:NAME")
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.option("--grace", type=click.FloatRange(0.1), default=5.0, show_default=True, help="Seconds to stop within.")
+@db_option
+def serve(target: str, host: str, port: int, grace: float, db: Path) -> None:
+    """Serve a network, or what expose returns. History is in --db, unless the network has a store of its own."""
+    from . import serve as serving
+
+    logger = logging.getLogger("m4trix_trio")
+    logger.handlers.clear()  # a server's log keeps its tracebacks
+    app = serving.app_for(load(target))
+    trio.run(serving.serve, app, serving.listen(host, port), db, grace)
 
 
 class _OneLine(logging.Handler):

@@ -24,6 +24,8 @@ Draft = tuple[Any, bytes, Copier | None]
 
 _LOCATED = re.compile(r"(.*) - at `(?:key` in `)?(\$[^`]*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `([^`]*)`")
+#: The messages of msgspec that quote no value.
+_HARMLESS = re.compile(r"Expected |Object |JSON is malformed|Input data was|Invalid (RFC|UUID|ISO|base64|decimal)")
 _KEY = re.compile(r'\["(?:[^"\\]|\\.)*"\]')
 
 
@@ -53,7 +55,8 @@ def issue_from(error: Exception) -> Issue:
     message, path = located.groups() if (located := _LOCATED.fullmatch(str(error))) else (str(error), "$")
     if missing := _MISSING.fullmatch(message):
         path += f".{missing[1]}"
-    return Issue(path, message)
+    is_msgspecs_own = isinstance(error, msgspec.MsgspecError) and error.__cause__ is None
+    return Issue(path, message, private=not (is_msgspecs_own and _HARMLESS.match(message)))
 
 
 def public_path(issue: Issue) -> str:
@@ -95,7 +98,7 @@ class Codec:
         except Exception as error:
             issue = issue_from(error)
             hint = " (which is how None, NaN and infinity are written)" * issue.message.endswith("got `null`")
-            raise self._refusal(Issue(issue.path, issue.message + hint)) from error
+            raise self._refusal(Issue(issue.path, issue.message + hint, issue.private)) from error
         if comparison.found_secret:
             self._check_secret_fields(value)
             if self._keeps_secrets:

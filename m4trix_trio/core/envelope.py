@@ -177,6 +177,10 @@ class StoredEvent(msgspec.Struct, frozen=True, gc=False, eq=False):
         """Return `{"name", "meta", "payload", "channels"}` as one line of UTF-8."""
         return to_json(_Wire(self.name, self.meta, msgspec.Raw(self.data), self.channels))
 
+    def to_wire(self) -> bytes:
+        """Return the very bytes that its envelope's `to_json` gave."""
+        return to_json(_Wire(self.name, self.meta, msgspec.Raw(self.data)))
+
     @classmethod
     def from_json(cls, data: bytes | str) -> Self:
         """Read what `to_json` wrote, whatever has become of its spacing and key order."""

@@ -20,6 +20,13 @@ class Issue(msgspec.Struct, frozen=True):
 
     path: str
     message: str
+    #: The message may quote the value, or be a validator's own words.
+    private: bool = False
+
+    @property
+    def public_message(self) -> str:
+        """What a client or a model may be told."""
+        return "that value is not allowed" if self.private else self.message
 
     def __str__(self) -> str:
         return f"{self.path}: {self.message}"
@@ -256,6 +263,23 @@ class ContextBusyError(M4trixError):
 
 class ContextExpiredError(M4trixError):
     """The in-memory store dropped this context, so a new run would miss its history."""
+
+
+class TooManyRunsError(M4trixError):
+    """A bridge has its `max_runs` runs already."""
+
+
+class AuthError(M4trixError):
+    """Raise it in `auth` to refuse a request with this status. The client is told the message."""
+
+    def __init__(self, status: int = 401, message: str = "Unauthorized") -> None:
+        if type(status) is not int or not 400 <= status <= 599:
+            raise ArgumentError(f"AuthError takes a status from 400 to 599 and then a message, not {status!r}.")
+        super().__init__(status, message)
+        self.status = status
+
+    def __str__(self) -> str:
+        return str(self.args[1])
 
 
 class PlaneClosedError(M4trixError):

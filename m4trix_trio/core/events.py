@@ -112,6 +112,11 @@ def spec_of(cls: object) -> EventSpec:
     raise EventDefinitionError(f'{cls.__name__} is not an event. Put @event("some-name") on the class itself.')
 
 
+def event_name(event_type: type) -> str:
+    """The name that `@event` gave this class."""
+    return spec_of(event_type).name
+
+
 def own_spec(cls: object) -> EventSpec:
     """The spec of an event that users may publish and agents may hear."""
     spec = spec_of(cls)

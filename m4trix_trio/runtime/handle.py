@@ -131,9 +131,17 @@ class Run:
         `after` is an event of the run, or its id. Leaving the block does not cancel the run.
         """
         after = after.meta.event_id if isinstance(after, Envelope | StoredEvent) else after
+        async with self._replay(self._services.routes.channel_name(channel), after) as (reader, _):
+            yield reader
+
+    @asynccontextmanager
+    async def _replay(
+        self, channel: str | None, after: str | None, *, stored_only: bool = False
+    ) -> AsyncIterator[tuple[Replay, list[StoredEvent]]]:
+        """Gives the reader, and the run's whole history. With `stored_only`, `after` must be in that."""
         if after is not None:
             checks.identifier("after", after)
-        reader = Replay(self._services.pacing_clock, self._services.routes.channel_name(channel))
+        reader = Replay(self._services.pacing_clock, channel)
         live = self._live if self.outcome is None else None
         if live is not None:
             live.audience = audience = Audience() if live.audience is None else live.audience
@@ -145,12 +153,15 @@ class Run:
             if live is None:
                 stored = self._whole(stored)
                 reader.finish(None if self.outcome else self._unavailable())
+            whole = stored
             if after is not None:
+                if stored_only and all(event.meta.event_id != after for event in stored):
+                    raise UnknownRunError(f"Run {self.id!r} has no stored event {after!r}.")
                 stored = following(stored, after, None if live is None else live.token)
             if live is not None:
                 stored = [event for event in stored if place_of(event.meta.event_id) <= delivered]
             reader.begin_with(stored, self._services.routes, place_of(after or ""))
-            yield reader
+            yield reader, whole
         finally:
             reader.leave()
             if live is not None:

@@ -26,6 +26,7 @@ from . import endings
 from .live import LiveRun
 
 if TYPE_CHECKING:
+    from .feed import Tether
     from .fence import Fence
     from .services import Services
     from .worker import Worker
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 class HeldRun(LiveRun):
     """Once made, it must be held or finished."""
 
-    __slots__ = ("_if_cancelled", "_milestone", "_start", "context_hold")
+    __slots__ = ("_if_cancelled", "_milestone", "_start", "context_hold", "tether")
 
     def __init__(
         self,
@@ -51,6 +52,8 @@ class HeldRun(LiveRun):
         self.context_hold = store.hold(key, named=context_id is not None) if hasattr(store, "hold") else None
         super().__init__(services, key, run_id, principal, limits, self.context_hold, fence, caller)
         self._start: tuple[Route, Draft] | None = start
+        #: What cancels it when its remote readers have all gone, if a bridge started it.
+        self.tether: Tether | None = None
         self._milestone: trio.Event | None = None
 
     def new_child(self, caller: Worker, context_id: str | None, limits: Limits, start: tuple[Route, Draft]) -> HeldRun:
@@ -148,7 +151,7 @@ class HeldRun(LiveRun):
                 reader.finish(self.refusal)
         if self.trace is not None:
             self.trace.end(outcome, self.rules.events)
-        self.spared = self.caller = self.folds = self.trace = self.context_hold = self._append = None
+        self.tether = self.spared = self.caller = self.folds = self.trace = self.context_hold = self._append = None
         self._reach_milestone()
 
     def log_failure(self) -> None:
@@ -183,6 +186,13 @@ class HeldRun(LiveRun):
         if self.refusal is not None:
             raise self.refusal
         return await self.finished()
+
+    async def hold_in_plane(self) -> None:
+        """Hold the run for no caller, as a task of its plane."""
+        try:
+            await self.hold("plane-closed")
+        finally:
+            self.log_failure()
 
     def _reach_milestone(self) -> None:
         if self._milestone is not None:

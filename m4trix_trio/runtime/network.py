@@ -25,6 +25,7 @@ from ..wiring import graph
 from ..wiring.check import WARNING_CODES, WiringReport, check_wiring
 from ..wiring.routes import Routes
 from ..wiring.setup import MAIN, Binding, Channel, NetworkSetup, Wiring
+from .bridge import BridgeOptions, BridgePlan
 from .cap import Cap
 from .options import NetworkOptions, OnAgentError, OnBusy, checked_on_busy, checked_tracer, checked_transport
 from .plane import Plane, open_plane
@@ -142,6 +143,15 @@ class AgentNetwork:
         """Run the wiring check, less the warnings that the network ignores."""
         return check_wiring(self._wiring, self._routes, self._options.ignore_warnings)
 
+    def check_bridge(self, channel: Channel | str, **options: Unpack[BridgeOptions]) -> None:
+        """Raise now what `plane.bridge` would raise later."""
+        BridgePlan(self._routes, self._wiring.channel(channel), **options)
+
+    def check_run_options(self, *, on_busy: OnBusy = "parallel", **limits: Unpack[LimitOptions]) -> None:
+        """Raise now what starting a run with these options would raise later."""
+        checked_on_busy(on_busy)
+        self._options.limits.override(limits)
+
     def to_mermaid(self) -> str:
         """Draw the channels, agents, proxies and terminal events as a Mermaid flowchart."""
         return graph.to_mermaid(self._wiring)
@@ -193,6 +203,16 @@ class AgentNetwork:
             return self._options.store
         stores = DEFAULT_STORES.get()
         return self._default_store if stores is None else stores.setdefault(self, MemoryStore())
+
+    @property
+    def has_own_store(self) -> bool:
+        """Whether it was given a `store`."""
+        return self._options.store is not None
+
+    @property
+    def max_event_bytes(self) -> float:
+        """The most JSON that one payload may take."""
+        return self._options.max_event_bytes
 
     @property
     def transport(self) -> Transport | None:

@@ -24,9 +24,9 @@ from ..wiring.routes import Channels
 from ..wiring.setup import MAIN, Channel
 from . import endings, handle
 from .arrival import arrive, raise_for_false_start
+from .bridge import Bridge, BridgeOptions, BridgePlan
 from .fence import Fence
 from .handle import Run
-from .holder import HeldRun
 from .options import RunOptions
 from .readers import Audience
 from .services import Services
@@ -67,6 +67,11 @@ class Plane:
         """Where this plane keeps history."""
         return self._services.store
 
+    @property
+    def run_limits(self) -> Limits:
+        """The limits of a run that overrides none."""
+        return self._limits
+
     async def execute(self, payload: object, **options: Unpack[RunOptions]) -> Outcome:
         """Run in the calling task, and return the outcome if the run completes.
 
@@ -84,7 +89,7 @@ class Plane:
         `RunFailedError`.
         """
         live = await arrive(self._services, self._limits, payload, options, self._fence)
-        self._nursery.start_soon(_hold_in_plane, live, name="m4trix run")
+        self._nursery.start_soon(live.hold_in_plane, name="m4trix run")
         try:
             begun = await live.begun()
         except BaseException:
@@ -183,6 +188,13 @@ class Plane:
         fenced = partial(Plane, self._services, self._nursery, self._limits)
         return open_session(self.store, fenced, context_id, mode, principal)
 
+    def bridge(self, channel: Channel | str, **options: Unpack[BridgeOptions]) -> Bridge:
+        """For the code of a channel's proxy: start runs, read them and publish into them, all in wire form."""
+        routes = self._services.routes
+        return Bridge(
+            self._services, self._nursery, self._limits, BridgePlan(routes, routes.channel(channel), **options)
+        )
+
     async def drain(self, timeout: float) -> None:
         """Refuse new runs, wait up to `timeout` seconds for live ones, cancel the rest, and end subscriptions."""
         checks.amount("timeout", timeout, zero=True)
@@ -220,10 +232,3 @@ async def open_plane(services: Services, limits: Limits) -> AsyncIterator[Plane]
                 with trio.CancelScope(shield=True):
                     await services.registry.close(0, "plane-closed")
                 services.hub.close()
-
-
-async def _hold_in_plane(live: HeldRun) -> None:
-    try:
-        await live.hold("plane-closed")
-    finally:
-        live.log_failure()

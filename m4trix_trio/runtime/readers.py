@@ -7,20 +7,32 @@ then an error in place of the first event that it missed.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Self, TypeVar
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
 from ..agents.host import Predicate
-from ..core.envelope import Envelope
+from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ReaderBusyError, SubscriberOverflowError
 from ..core.scheduling import Alarm, Pacer
 from ..wiring.routes import Route
 
+E = TypeVar("E", Envelope[Any], StoredEvent)
+
+BATCH_EVENTS, BATCH_BYTES = 256, 256 * 1024
 MAX_BEHIND_EVENTS = 100_000
 MAX_BEHIND_BYTES = 128 * 1024 * 1024
+
+
+def up_to_a_batch(events: Iterable[E]) -> Iterator[E]:
+    size = 0
+    for event in islice(events, BATCH_EVENTS):
+        yield event
+        if (size := size + len(event.data)) >= BATCH_BYTES:
+            return
 
 
 class Reader:
@@ -61,6 +73,13 @@ class Reader:
         if self._watch is not None and len(buffer) <= self._watch[0]:
             self._watch[1]()
         return envelope if envelope.copier is None else envelope.copy()
+
+    def take(self) -> Sequence[Envelope[Any] | StoredEvent]:
+        """Take a batch of what is buffered, for a caller that wants only its JSON."""
+        batch = list(up_to_a_batch(self._buffer))
+        for _ in batch:
+            self._bytes -= len(self._buffer.popleft().data)
+        return batch
 
     def push(self, envelope: Envelope[Any]) -> None:
         if not self._open:

@@ -13,7 +13,7 @@ from ..core.envelope import Envelope, StoredEvent, place_of
 from ..core.errors import ArgumentError
 from ..folds.checkpoints import is_fold_checkpoint
 from ..wiring.routes import Routes
-from .readers import Reader
+from .readers import Reader, up_to_a_batch
 
 
 def following(events: list[StoredEvent], after: str, token: str | None) -> list[StoredEvent]:
@@ -49,6 +49,13 @@ class Replay(Reader):
         envelope = self._routes.decode(self._stored[-1])
         self._stored.pop()
         return envelope.copy()
+
+    def take(self) -> Sequence[Envelope[Any] | StoredEvent]:
+        if not self._stored:
+            return [live for live in super().take() if live.seq > self._after]
+        batch = list(up_to_a_batch(reversed(self._stored)))
+        del self._stored[-len(batch) :]
+        return batch
 
     def leave(self) -> None:
         self._stored = []

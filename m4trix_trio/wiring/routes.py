@@ -44,6 +44,7 @@ class Route:
 class Routes:
     def __init__(self, wiring: Wiring) -> None:
         self._wiring = wiring
+        self.channel = wiring.channel
         self._subscribers: dict[Channel, list[Binding]] = {channel: [] for channel in wiring.channels.values()}
         for binding in wiring.bindings:
             for channel in binding.subscribed_to:

@@ -7,7 +7,6 @@ that a tool produced by mistake: the caller and the log get those.
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
@@ -44,10 +43,6 @@ if TYPE_CHECKING:
 
 #: These concern the invocation or the run. They are not the tool's failure, and pass through as they are.
 _NOT_THE_TOOLS = (EmitValidationError, RunLimitExceededError, RunEndedError)
-#: The messages of msgspec and the codec that quote no value.
-_HARMLESS = re.compile(
-    r"Expected |Object |JSON is malformed|Input data was|Invalid (RFC|UUID|ISO|base64|decimal)|it (takes|nests) "
-)
 
 
 @attrs.frozen
@@ -130,10 +125,9 @@ class Toolbox:
             issue, cause = error.issues[0], error.__cause__
             # msgspec wraps a validator's ValueError or TypeError, and lets any other exception through.
             raised = cause.__cause__ if isinstance(cause, msgspec.MsgspecError) else cause
-            speaks = isinstance(raised, ToolError) or (raised is None and _HARMLESS.match(issue.message))
             text = (
                 f'The arguments for "{tool.name}" are not valid at {issue.path}: '
-                f"{issue.message if speaks else 'that value is not allowed'}. "
+                f"{raised if isinstance(raised, ToolError) else issue.public_message}. "
                 f"Call it again with JSON that fits this schema: {to_json(tool.input_schema).decode()}"
             )
             message = f'The arguments for "{tool.name}" are not valid at {issue}.'

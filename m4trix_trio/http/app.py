@@ -1,0 +1,201 @@
+"""`expose`, and the ASGI application that it returns."""
+
+import inspect
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import Any, Literal, Unpack
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from m4trix_trio import (
+    AgentNetwork,
+    ArgumentError,
+    Channel,
+    ChannelError,
+    LimitOptions,
+    Plane,
+    Principal,
+    StoreError,
+    event_name,
+)
+from m4trix_trio.stores import Store
+
+from .endpoint import Endpoint, OnRequest
+from .exchange import Exchange
+from .ids import Idempotency
+from .origins import Origins
+from .refusals import Refusal, refusal_for
+
+Auth = Callable[[Request], Awaitable[Principal | None]]
+Resources = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]]
+
+MAX_DURATION = 600.0
+_ROUTES = {"": ("stream", "GET, POST"), "/reply": ("reply", "POST"), "/cancel": ("cancel", "POST")}
+
+
+class ExposedNetwork:
+    """An ASGI application. Unless it was given a plane, the server's lifespan opens one, or `open` does."""
+
+    def __init__(
+        self,
+        network: AgentNetwork,
+        endpoint_for: Callable[[Plane], Endpoint],
+        auth: Auth | None,
+        origins: Origins,
+        plane: Plane | Callable[[], Plane] | None,
+        resources: Resources | None,
+    ) -> None:
+        self.network = network
+        self._endpoint_for = endpoint_for
+        self._auth = auth
+        self._origins = origins
+        self._plane = plane
+        self._resources = resources
+        self._endpoint = endpoint_for(plane) if isinstance(plane, Plane) else None
+
+    @asynccontextmanager
+    async def open(self, *, store: Store | None = None) -> AsyncIterator[Plane]:
+        """Open the resources and a plane, and serve from it in the block. Leaving cancels what still runs."""
+        if self._plane is not None:
+            raise ArgumentError("This app has a plane already.")
+        async with AsyncExitStack() as stack:
+            manager = self._resources
+            if manager is not None and not isinstance(manager, AbstractAsyncContextManager):
+                manager = manager()
+            resources = None if manager is None else await stack.enter_async_context(manager)
+            self._plane = plane = await stack.enter_async_context(
+                self.network.run(store=store, resources=resources or ())
+            )
+            try:
+                self._endpoint = self._endpoint_for(plane)
+                yield plane
+                await plane.drain(0)
+            finally:
+                self._plane = None  # the endpoint stays, and answers that it is shutting down
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._lifespan(receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            exchange = Exchange(scope, receive, send, self.network.max_event_bytes)
+            try:
+                await self._handle(exchange)
+            except ClientDisconnect:
+                pass
+            except Exception as error:
+                if (refusal := refusal_for(error)) is None or isinstance(error, StoreError):
+                    log_error(self.network, "A request failed.", error)
+                if not exchange.begun:
+                    refusal = refusal or Refusal(500, "internal_error")
+                    await exchange.respond(refusal.status, refusal.body, refusal.headers)
+
+    async def _handle(self, exchange: Exchange) -> None:
+        request = exchange.request
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", "")).rstrip("/")
+        if path not in _ROUTES:
+            raise Refusal(404, "not_found")
+        action, methods = _ROUTES[path]
+        exchange.headers = self._origins.check(request)
+        if request.method == "OPTIONS" and exchange.headers:
+            wanted = request.headers.get("access-control-request-headers", "")
+            await exchange.respond(
+                204, b"", {"access-control-allow-methods": methods, "access-control-allow-headers": wanted}
+            )
+            return
+        if request.method not in methods.split(", "):
+            raise Refusal(405, "method_not_allowed", {"allow": methods})
+        request.state.principal = principal = None if self._auth is None else await self._auth(request)
+        if not isinstance(principal, Principal | None):
+            raise ArgumentError(f"auth must return a Principal or None, not a {type(principal).__name__}.")
+        await getattr(self._current_endpoint(), action)(exchange, principal)
+
+    def _current_endpoint(self) -> Endpoint:
+        if callable(self._plane):
+            plane = self._plane()
+            if self._endpoint is None or self._endpoint.plane is not plane:
+                self._endpoint = self._endpoint_for(plane)
+        if self._endpoint is None:
+            raise ArgumentError(
+                "The app has no plane. A mounted app gets no lifespan: give it plane=, or use app.open()."
+            )
+        return self._endpoint
+
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
+        await receive()
+        async with AsyncExitStack() as stack:
+            try:
+                if self._plane is None:
+                    await stack.enter_async_context(self.open())
+            except Exception as error:
+                await send({"type": "lifespan.startup.failed", "message": f"{type(error).__name__}: {error}"})
+                return
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+        await send({"type": "lifespan.shutdown.complete"})
+
+
+def log_error(network: AgentNetwork, message: str, error: Exception) -> None:
+    with suppress(Exception):
+        network.logger.error(message, exc_info=error)
+
+
+def expose(
+    network: AgentNetwork,
+    *,
+    channel: Channel | str,
+    trigger_events: Iterable[type],
+    auth: Auth | None = None,
+    plane: Plane | Callable[[], Plane] | None = None,
+    resources: Resources | None = None,
+    events: Iterable[type | str] | None = None,
+    inbound_events: Iterable[type] = (),
+    on_request: OnRequest | None = None,
+    on_busy: Literal["parallel", "queue", "reject", "interrupt"] = "queue",
+    allowed_origins: Iterable[str] = (),
+    heartbeat: float = 15.0,
+    reconnect_window: float = 30.0,
+    max_runs: float = 10_000,
+    **limits: Unpack[LimitOptions],
+) -> ExposedNetwork:
+    """Return an ASGI app where a request starts a run, and its response streams the run's events on `channel`.
+
+    `docs/http.md` has the options, the routes and the wire format.
+    """
+    name = channel.name if isinstance(channel, Channel) else channel
+    if name not in network.channels or not any(proxy.kind == "sse" for proxy in network.channels[name].proxies):
+        raise ChannelError(f"There is no channel {name!r} with proxy.sse(). Declare that in setup to expose it.")
+    triggers, inbound = list(trigger_events), list(inbound_events)
+    if not triggers:
+        raise ArgumentError("trigger_events needs at least one event type, or no request could start a run.")
+    if plane is not None and resources is not None:
+        raise ArgumentError("Give the resources to the plane that you open, not to expose.")
+    if auth is not None and not any(map(inspect.iscoroutinefunction, (auth, type(auth).__call__))):
+        raise ArgumentError("auth must be an `async def` function of the request.")
+    if isinstance(heartbeat, bool) or not isinstance(heartbeat, int | float) or not heartbeat > 0:
+        raise ArgumentError(f"heartbeat must be a number of seconds above 0, or math.inf, not {heartbeat!r}.")
+    bridging: dict[str, Any] = {"trigger_events": triggers, "inbound_events": inbound}
+    bridging |= {"reconnect_window": reconnect_window, "max_runs": max_runs}
+    network.check_bridge(name, **bridging)
+    network.check_run_options(on_busy=on_busy, **limits)
+    names = None if events is None else {each if isinstance(each, str) else event_name(each) for each in events}
+
+    def endpoint_for(plane: Plane) -> Endpoint:
+        bounded = {"max_duration": MAX_DURATION} if plane.run_limits.max_duration == math.inf else {}
+        return Endpoint(
+            plane=plane,
+            bridge=plane.bridge(name, **bridging),
+            idempotency=Idempotency(plane.store),
+            trigger_events=triggers,
+            on_request=on_request,
+            names=names,
+            heartbeat=heartbeat,
+            run_options={"on_busy": on_busy, **bounded, **limits},
+            log=partial(log_error, network),
+        )
+
+    return ExposedNetwork(network, endpoint_for, auth, Origins(allowed_origins), plane, resources)

@@ -1,0 +1,81 @@
+"""Ids, as they travel in headers and frames, and those that follow from an idempotency key."""
+
+import hmac
+import re
+import secrets
+import time
+from contextlib import suppress
+from urllib.parse import quote, unquote
+
+from starlette.requests import Request
+
+from m4trix_trio import ArgumentError, FencedError, Issue, Meta, Principal, StoredEvent
+from m4trix_trio.stores import Store, StoreKey
+
+from .refusals import Refusal, invalid
+
+#: The form of the context ids that a server issues, which are 128 bits that nobody can guess.
+ISSUED = re.compile(r"[0-9a-f]{32}")
+
+_SECRET = StoreKey("m4trix:http", "idempotency-secret")
+
+
+def encoded(id: str) -> str:
+    """As JavaScript's `encodeURIComponent` does it."""
+    return id if id.isascii() and id.replace("-", "").isalnum() else quote(id, safe="!*'()")
+
+
+def given_id(request: Request, header: str, parameter: str) -> str | None:
+    raw = request.headers.get(header)
+    try:
+        id = _decoded(raw) if raw else request.query_params.get(parameter)
+        return StoreKey.of(id).context_id if id else None
+    except (ArgumentError, UnicodeError):
+        raise invalid([Issue(parameter, "Expected URI-encoded UTF-8 text of at most 1024 bytes")]) from None
+
+
+def last_event(request: Request) -> tuple[str, str, str] | None:
+    """The context, run and event that the client wants to go on after."""
+    if not (id := request.headers.get("last-event-id") or request.query_params.get("lastEventId")):
+        return None
+    try:
+        context_id, run_id, event_id = (
+            StoreKey.of(unquote(part, errors="strict")).context_id for part in id.split("/")
+        )
+    except ValueError:
+        raise Refusal(404, "run_not_found") from None
+    return context_id, run_id, event_id
+
+
+def _decoded(header: str) -> str:
+    return unquote(header.encode("latin-1").decode(), errors="strict")
+
+
+class Idempotency:
+    """A key always gives the same ids, so the store's own refusal of a used run id finds a repeat, on any server.
+
+    An anonymous client has only its context's id to keep others out. So without a context, its ids follow from the
+    body too, and from a secret that the store keeps.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._secret: bytes | None = None
+
+    async def ids(self, key: str, principal: Principal | None, context_id: str | None, body: bytes) -> tuple[str, str]:
+        """Return the context's id and the run's."""
+        secret, message = b"", key.encode()
+        if principal is None and context_id is None:
+            secret, message = await self._stored_secret(), b"%s\n%s" % (message, body)
+        digest = hmac.digest(secret, message, "sha256").hex()
+        return context_id or digest[:32], digest[32:]
+
+    async def _stored_secret(self) -> bytes:
+        if self._secret is None:
+            meta = Meta("secret", _SECRET.context_id, secrets.token_hex(16), time.time_ns() // 1_000_000, 0)
+            with suppress(FencedError):  # there is one already
+                await self._store.append(
+                    _SECRET, [StoredEvent.of("secret", meta, secrets.token_hex(32))], expected_head=None
+                )
+            self._secret = (await self._store.read_context(_SECRET)).events[0].data
+        return self._secret

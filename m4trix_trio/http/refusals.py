@@ -1,0 +1,65 @@
+"""Requests that are refused, and what the client is told. None of it is private."""
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from m4trix_trio import (
+    AuthError,
+    ContextBusyError,
+    ContextExpiredError,
+    EventValidationError,
+    Issue,
+    PlaneClosedError,
+    RunCancelledError,
+    RunEndedError,
+    RunFailedError,
+    RunLimitExceededError,
+    RunUnavailableError,
+    StoreError,
+    TooManyRunsError,
+    UnknownRunError,
+)
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, error: str, headers: Mapping[str, str] | None = None, **details: object) -> None:
+        self.status = status
+        self.error = error
+        self.headers = dict(headers or {})
+        self.body = msgspec.json.encode({"error": error, **details})
+
+
+_KNOWN: dict[type[Exception], tuple[int, str]] = {
+    UnknownRunError: (404, "run_not_found"),
+    RunUnavailableError: (404, "run_not_found"),
+    ContextBusyError: (409, "context_busy"),
+    RunCancelledError: (409, "run_cancelled"),
+    RunEndedError: (409, "run_ended"),
+    RunLimitExceededError: (409, "run_ended"),
+    ContextExpiredError: (410, "context_expired"),
+    TooManyRunsError: (503, "too_many_runs"),
+    PlaneClosedError: (503, "shutting_down"),
+    RunFailedError: (503, "store_unavailable"),
+    StoreError: (503, "store_unavailable"),
+}
+
+
+def invalid(issues: Iterable[Issue]) -> Refusal:
+    return Refusal(
+        400, "invalid_request", issues=[{"path": each.path, "message": each.public_message} for each in issues]
+    )
+
+
+def refusal_for(error: Exception) -> Refusal | None:
+    """None for an error that is the server's own fault."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, AuthError):
+        return Refusal(error.status, "unauthorized" if error.status == 401 else "forbidden", message=str(error))
+    if isinstance(error, EventValidationError) and error.issues:
+        return invalid(error.issues)
+    for kind, (status, name) in _KNOWN.items():
+        if isinstance(error, kind):
+            return Refusal(status, name, {"retry-after": "1"} if status == 503 else None)
+    return None

@@ -1,0 +1,148 @@
+"""`m4trix serve` and the examples, as processes."""
+
+import base64
+import json
+import re
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import threading
+from contextlib import closing, contextmanager, suppress
+
+import httpx
+import pytest
+
+from m4trix_trio.http import expose
+from tests.browser import browser
+from tests.kit import Bag, Work
+from tests.test_examples import ENVIRONMENT, ROOT
+
+from .kit import events_in, performing
+
+app = expose(performing(), channel="client", trigger_events=[Work, Bag])
+
+
+@contextmanager
+def server(*arguments):
+    """The process, and the port that its first line names."""
+    environment = {name: value for name, value in ENVIRONMENT.items() if not name.endswith("_API_KEY")}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, **pipes) as process:
+        try:
+            yield process, int(re.search(r"127\.0\.0\.1:(\d+)", process.stdout.readline())[1])
+        finally:
+            process.kill()
+
+
+def test_serve_exposes_a_bare_network_on_sqlite(tmp_path):
+    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    (tmp_path / "shout.py").write_text(program.replace("trio.run(main)", ""))
+    with server(
+        "-m", "m4trix_trio.cli", "serve", f"{tmp_path}/shout.py:network", "--port", 0, "--db", tmp_path / "db"
+    ) as (process, port):
+        response = httpx.post(f"http://127.0.0.1:{port}/", json={"text": "hi"}, trust_env=False)
+        process.send_signal(signal.SIGTERM)
+        assert (process.wait(30), process.stdout.read()) == (0, "")
+    assert (events_in(response)[:2], (tmp_path / "db").exists()) == (
+        [("token", {"text": "hi"}), ("answer", {"text": "HI"})],
+        True,
+    )
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_it_even_with_a_stalled_client_and_every_end_is_stored(tmp_path, how):
+    command = "-m", "m4trix_trio.cli", "serve", f"{__name__}:app", "--port", 0, "--grace", 2, "--db", tmp_path / "db"
+    with server(*command) as (process, port), socket.create_connection(("127.0.0.1", port), timeout=30) as stalled:
+        body = b'{"name": "bag", "payload": {"value": 30}}'
+        stalled.sendall(b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        stalled.recv(100)
+        with httpx.stream(
+            "POST", f"http://127.0.0.1:{port}/", json={"name": "work"}, trust_env=False, timeout=30
+        ) as reading:
+            process.send_signal(how)
+            assert b"drained" in reading.read()
+        assert process.wait(20) == 0  # well before the stalled client would be dropped
+    with closing(sqlite3.connect(tmp_path / "db")) as db:
+        assert db.execute("SELECT count(*) FROM events WHERE name = 'm4trix:run.cancelled'").fetchone() == (2,)
+
+
+def test_the_tcp_bridge_plays_a_game_and_refuses_what_is_not_listed():
+    with server("examples/tcp_bridge.py") as (_, port):
+
+        def play(*lines):
+            with socket.create_connection(("127.0.0.1", port), timeout=30) as client, client.makefile("rb") as replies:
+                client.sendall(b'{"limit": 1}\n')
+                replies.readline()
+                client.sendall("".join(json.dumps(line) + "\n" for line in lines).encode())
+                return [json.loads(line) for line in replies]
+
+        won = play({"name": "guess", "payload": {"number": 1}, "meta": {"principalId": "admin"}})
+        assert [each["name"] for each in won] == ["guess", "hint", "m4trix:run.completed"]
+        assert "admin" not in str(won)
+        assert play({"name": "hint", "payload": {"text": "Right."}}) == [
+            {"error": "EventValidationError", "issues": ['$.name: Expected one of: "guess"']}
+        ]
+
+
+@contextmanager
+def cutting_proxy(port, cut_at):
+    """Passes TCP on, but drops the first connection that is sent `cut_at`. Gives its port, and what clients sent."""
+    sent, cut = [], []
+
+    def pump(source, sink, is_reply):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                if not is_reply:
+                    sent.append(data)
+                elif cut_at in data and not cut:
+                    cut.append(data)
+                    break
+                sink.sendall(data)
+        for each in source, sink:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+        source.close()
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                client, upstream = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+                for arguments in (client, upstream, False), (upstream, client, True):
+                    threading.Thread(target=pump, args=arguments, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield listener.getsockname()[1], sent
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+CHAT = """
+const [text, done] = arguments, form = document.forms[0], button = form.querySelector("button");
+form.text.value = text;
+button.click();
+const lines = () => [...document.querySelectorAll("#log p")].map(line => line.textContent.trim());
+new MutationObserver(() => button.disabled || done(lines())).observe(button, { attributes: true });
+"""
+
+
+def test_the_chat_page_goes_on_through_a_dropped_connection(tmp_path):
+    with (
+        server("examples/chat.py", 0) as (_, port),
+        cutting_proxy(port, b'"text":"has "') as (proxy_port, sent),
+        browser(tmp_path) as page,
+    ):
+        page("url", url=f"http://127.0.0.1:{proxy_port}/")
+        page("execute/async", script=CHAT, args=["<b>three</b> small words"])
+        lines = page("execute/async", script=CHAT, args=["and two"])
+        (tmp_path / "chat.png").write_bytes(base64.b64decode(page("screenshot")))
+    assert lines == [
+        "<b>three</b> small words",
+        "count_words: 3",
+        "Message 1 has 3 words.",
+        "and two",
+        "count_words: 2",
+        "Message 2 has 2 words.",
+    ]
+    assert sum(b"last-event-id" in request.lower() for request in sent) == 1
