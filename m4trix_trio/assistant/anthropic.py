@@ -42,7 +42,7 @@ class AnthropicModel(trio.abc.AsyncResource):
 
         if not (api_key := api_key or os.environ.get("ANTHROPIC_API_KEY") or (base_url and "none")):
             raise ModelError("There is no key for Anthropic. Set ANTHROPIC_API_KEY, or pass api_key= or base_url=.")
-        self._client = anthropic.AsyncAnthropic(base_url=base_url, api_key=api_key, **client_options)
+        self._client = anthropic.AsyncAnthropic(base_url=base_url, api_key=api_key.strip(), **client_options)
         self._errors = anthropic.APIError, httpx2.TransportError, ValueError
         self._options: dict[str, Any] = {"model": model, "max_tokens": 8192, **(options or {})}
 
@@ -79,7 +79,8 @@ class AnthropicModel(trio.abc.AsyncResource):
             raise provider_error(None if status == 200 else status) from error
         finally:
             if usage:  # Anthropic leaves cached tokens out of input_tokens
-                request.on_usage(**usage, total_tokens=sum(usage.values()), model=self._options["model"])
+                usage["input_tokens"] = sum(usage.values()) - usage.get("output_tokens", 0)
+                request.on_usage(**usage, model=self._options["model"])
         if stop_reason is None:  # the SDK takes a stream that is cut for one that has ended
             raise provider_error(None)
         truncated = stop_reason not in ("end_turn", "tool_use", "stop_sequence")

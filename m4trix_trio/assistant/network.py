@@ -73,6 +73,8 @@ def assistant_network(
             )
             state = for_model(kept.state, token_budget).state
             text, response = await _ask(ctx, model, system, _with_summary(state.summary, state.segments), ctx.tools)
+            if response.calls and response.truncated:
+                raise ModelError("The model reached its output limit inside a tool call. Raise it, or ask for less.")
         except ModelError as error:
             ctx.fail(error)
             return

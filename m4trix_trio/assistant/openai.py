@@ -34,7 +34,7 @@ class OpenAIModel(trio.abc.AsyncResource):
 
         if not (api_key := api_key or os.environ.get("OPENAI_API_KEY") or (base_url and "none")):
             raise ModelError("There is no key for OpenAI. Set OPENAI_API_KEY, or pass api_key= or base_url=.")
-        self._client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, **client_options)
+        self._client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key.strip(), **client_options)
         self._errors = openai.APIError
         self._options: dict[str, Any] = {"model": model, "stream_options": {"include_usage": True}, **(options or {})}
 

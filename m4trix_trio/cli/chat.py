@@ -3,14 +3,16 @@
 import os
 import signal
 import sys
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import click
 import trio
 
-from m4trix_trio import Envelope, Session, Usage, tool
+from m4trix_trio import Envelope, Session, Usage, event_name, tool
 from m4trix_trio.assistant import (
     Answer,
     AnthropicModel,
@@ -23,9 +25,11 @@ from m4trix_trio.assistant import (
     ToolReply,
     assistant_network,
 )
-from m4trix_trio.stores import open_sqlite_store
+from m4trix_trio.stores import START, StoreKey, open_sqlite_store
 
-from .terminal import as_text, note
+from .terminal import as_text, discard_stdout, note
+
+KEY_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 
 
 @tool
@@ -37,11 +41,15 @@ async def text_stats(text: str) -> dict[str, int | str]:
 def choose_model(name: str | None, base_url: str | None, script: Path | None) -> AbstractAsyncContextManager[Model]:
     if script is not None:
         return nullcontext(ScriptedModel.from_file(script))
-    has_openai, has_anthropic = (bool(os.environ.get(key)) for key in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"))
+    has_openai, has_anthropic = (bool(os.environ.get(key)) for key in KEY_VARIABLES)
     if not (has_openai or has_anthropic or base_url):
         raise click.ClickException("Set OPENAI_API_KEY or ANTHROPIC_API_KEY, or give --base-url or --script.")
     if base_url is not None and not base_url.lower().startswith(("http://", "https://")):
         raise click.ClickException("--base-url must begin with http:// or https://.")
+    try:
+        _ = urlsplit(base_url or "").port
+    except ValueError as error:
+        raise click.ClickException(f"--base-url is no URL: {error}.") from None
     is_anthropic = has_anthropic and (not has_openai or (name or "").startswith("claude"))
     return (AnthropicModel if is_anthropic else OpenAIModel)(*filter(None, [name]), base_url=base_url)
 
@@ -50,26 +58,42 @@ async def take_turn(
     db: Path, model: AbstractAsyncContextManager[Model], session_id: str, mode: Literal["create", "resume"], prompt: str
 ) -> int:
     """Return the exit status. A signal cancels the run, whose end is then stored as any other."""
-    status = 0
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+    with _cancelled_by_signal() as received:
         async with (
             model as opened,
             open_sqlite_store(db) as store,
             assistant_network(opened, tools=[text_stats], store=store).run() as plane,
             plane.open_session(session_id, mode=mode) as session,
-            trio.open_nursery() as nursery,
         ):
-
-            async def watch() -> None:
-                nonlocal status
-                status = 128 + await anext(signals)
-                nursery.cancel_scope.cancel()
-
-            nursery.start_soon(watch)
+            first = (await store.read_context(StoreKey.of(session_id), after=START, limit=1)).events
+            if first and first[0].name != event_name(Prompt):
+                raise click.ClickException(f"Session {session_id!r} belongs to another network, not to the assistant.")
             note(f"session: {session_id}")
             await _show(session, prompt)
-            nursery.cancel_scope.cancel()
-    return status
+    return 128 + received[0] if received else 0
+
+
+@contextmanager
+def _cancelled_by_signal() -> Iterator[list[int]]:
+    """A second signal exits at once. The handler is Python's own, since that runs even during a blocked write."""
+    received: list[int] = []
+    scope, token = trio.CancelScope(), trio.lowlevel.current_trio_token()
+
+    def handle(number: int, frame: object) -> None:
+        if received:
+            os._exit(128 + number)
+        received.append(number)
+        if not sys.stdout.isatty():  # a pipe that nobody reads must not hold up the run's end
+            discard_stdout()
+        token.run_sync_soon(scope.cancel)
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        with scope:
+            yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 async def _show(session: Session, prompt: str) -> None:

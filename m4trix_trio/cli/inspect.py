@@ -3,6 +3,7 @@
 import datetime
 import os
 import sys
+import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib import resources
@@ -20,10 +21,10 @@ PAGE_EVENTS = 200
 
 
 @asynccontextmanager
-async def open_stored(db: Path, key: StoreKey, *, read_only: bool = True) -> AsyncIterator[Store]:
+async def open_stored(db: Path, key: StoreKey) -> AsyncIterator[Store]:
     """The store, if it has this session. A missing file is not made."""
     if os.path.exists(db):  # noqa: ASYNC240  Nothing else is running yet.
-        async with open_sqlite_store(db, read_only=read_only) as store:
+        async with open_sqlite_store(db, read_only=True) as store:
             if (await store.read_context(key, limit=1)).events:
                 yield store
                 return
@@ -56,10 +57,15 @@ def print_json(event: StoredEvent) -> None:
 async def write_html(store: Store, key: StoreKey, path: Path) -> None:
     """The page draws itself from the events, which it holds as JSON that no text can break out of."""
     head, tail = resources.files(__package__).joinpath("timeline.html").read_bytes().split(b"<!--events-->")
-    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as page:  # noqa: ASYNC230
-        page.write(head)
-        await each_event(store, key, lambda event: page.write(event.to_json().replace(b"<", rb"\u003c") + b"\n"))
-        page.write(tail)
+    if os.path.exists(path) and not os.path.isfile(path):  # noqa: ASYNC240
+        raise click.ClickException(f"--html needs an ordinary file, and {path} is not one.")
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # a read that fails leaves an older page as it is
+        draft = Path(folder, "page")
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as page:  # noqa: ASYNC230
+            page.write(head)
+            await each_event(store, key, lambda event: page.write(event.to_json().replace(b"<", rb"\u003c") + b"\n"))
+            page.write(tail)
+        os.replace(draft, path)
 
 
 async def list_sessions(db: Path, namespace: str) -> None:

@@ -22,7 +22,7 @@ def load(target: str) -> object:
         loaded = importlib.import_module(module)
     except NetworkWiringError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise click.ClickException(f"{module} cannot be imported: {type(error).__name__}: {error}") from error
     if not hasattr(loaded, name):
         raise click.ClickException(f"{module} has nothing named {name}.")

@@ -13,13 +13,13 @@ import click
 import platformdirs
 import trio
 
-from m4trix_trio import M4trixError, NetworkWiringError, Principal, RunFailedError, UnknownSessionError
+from m4trix_trio import FencedError, M4trixError, NetworkWiringError, Principal, RunFailedError, UnknownSessionError
 from m4trix_trio.assistant import ModelError
-from m4trix_trio.stores import StoreKey
+from m4trix_trio.stores import StoreKey, open_sqlite_store
 
 from . import chat, inspect
 from .loading import load, load_network
-from .terminal import as_line, as_text, note
+from .terminal import as_line, as_text, discard_stdout, note
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,7 +31,7 @@ def db_option(command: F) -> F:
     help = f"The SQLite file. By default M4TRIX_DB, or else {default}."
 
     def expanded(context: object, parameter: object, path: Path) -> Path:
-        return path.expanduser()
+        return Path(os.path.expanduser(path))
 
     return click.option("--db", type=_FILE, envvar="M4TRIX_DB", default=default, callback=expanded, help=help)(command)
 
@@ -104,7 +104,8 @@ def inspect_session(session_id: str, as_json: bool, html: Path | None, principal
     """Print a session's events. It needs no key, and changes nothing."""
     if html and as_json:
         raise click.ClickException("Give --json or --html, not both.")
-    if html and html.exists() and db.exists() and html.samefile(db):
+    parts = {os.path.realpath(db) + suffix for suffix in ("", "-wal", "-shm", "-journal")}
+    if html and os.path.realpath(html) in parts:
         raise click.ClickException("--html names the database itself. Choose another file.")
     key = StoreKey.of(session_id, principal)
 
@@ -135,7 +136,7 @@ def delete(session_id: str, principal: Principal | None, db: Path) -> None:
     key = StoreKey.of(session_id, principal)
 
     async def remove() -> None:
-        async with inspect.open_stored(db, key, read_only=False) as store:
+        async with inspect.open_stored(db, key), open_sqlite_store(db) as store:
             await store.delete_context(key)
 
     trio.run(remove)
@@ -183,6 +184,8 @@ class _OneLine(logging.Handler):
 
 def main() -> None:
     """Run the command, and tell any error of ours in one line."""
+    if sys.stdout is None:
+        sys.exit("m4trix: Standard output is closed.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("m4trix_trio").addHandler(_OneLine())
@@ -203,14 +206,19 @@ def _tell(error: BaseException) -> int:
     if isinstance(error, KeyboardInterrupt | click.Abort):
         return 130
     if isinstance(error, BrokenPipeError):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it flushes at exit
+        discard_stdout()  # or Python complains as it flushes at exit
         return 141
     if not isinstance(error, M4trixError | click.ClickException | OSError):
         raise error
     if isinstance(error, RunFailedError) and isinstance(error.__cause__, M4trixError):
         error = error.__cause__
-    # The user may see what the provider said of their own request, but a 401 can quote the key.
-    detail = error.__cause__ if isinstance(error, ModelError) else None
-    said = f" ({as_line(str(detail), 300)})" if detail and getattr(detail, "status_code", 0) != 401 else ""
-    note(f"m4trix: {error}{said}")
+    if isinstance(error, FencedError):
+        note("m4trix: Another command wrote to this session, so this turn was not saved whole. Resume it again.")
+        return 1
+    # The user may see what the provider said of their own request. A 401 often quotes a part of the key.
+    cause = error.__cause__ if isinstance(error, ModelError) else None
+    said = str(cause) if cause and getattr(cause, "status_code", 0) != 401 else ""
+    for key in filter(None, (os.environ.get(name, "").strip() for name in chat.KEY_VARIABLES)):
+        said = said.replace(key, "[key]")
+    note(f"m4trix: {error}" + (f" ({as_line(said, 300)})" if said else ""))
     return 1

@@ -1,5 +1,6 @@
 """Printing what models and users wrote, so that it stays text."""
 
+import os
 import re
 import sys
 
@@ -16,6 +17,10 @@ def as_line(text: str, width: int | None = None) -> str:
     if width is not None and len(text) > width:
         text = text[: width - 3] + "..."
     return as_text(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def discard_stdout() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def note(text: str, width: int | None = None) -> None:

@@ -185,7 +185,9 @@ class StoredEvent(msgspec.Struct, frozen=True, gc=False, eq=False):
     def from_json(cls, data: bytes | str) -> Self:
         """Read what `to_json` wrote, whatever has become of its spacing and key order."""
         try:
-            wire = _decode_wire(data)
+            wire = _decode_wire(
+                data if isinstance(data, str) else data.decode()
+            )  # a raw payload's UTF-8 is not checked
         except (ValueError, RecursionError) as error:
             raise ArgumentError(f"This is not a stored event's JSON, at {issue_from(error)}.") from error
         return cls(wire.name, msgspec.json.format(bytes(wire.payload), indent=-1), wire.channels or (), wire.meta)

@@ -31,6 +31,9 @@ class Database(Protocol):
     def writing(self, wanted: Callable[[], bool]) -> AbstractContextManager[Connection]:
         """It waits for other writers for as long as `wanted` says so."""
 
+    def erase_deleted(self) -> None:
+        """Remove the copies of deleted rows that a log still holds."""
+
     def close(self) -> None: ...
 
 
@@ -81,6 +84,7 @@ class SqlStore(Store):
 
     async def delete_context(self, key: StoreKey) -> None:
         await self._write(lambda db: SqlLog(db, key).delete())
+        await trio.to_thread.run_sync(self._database.erase_deleted, limiter=self._readers)
 
     async def list_contexts(self, namespace: str | None = None) -> list[StoreKey]:
         return await self._read(lambda db: list_keys(db, namespace))

@@ -72,17 +72,24 @@ class _File:
         self._path = path
         self._readers: deque[sqlite3.Connection] = deque()
         self._writer: sqlite3.Connection | None = None
+        self._damage: str | None = None
         with self._explained():
             if not read_only:
                 self._create()
             elif not path.exists():
                 raise StoreError(f"There is no file {path}.")
-            # Another program's log would be merged into its file when a connection that can write is closed.
-            mode = "ro" if Path(f"{path.resolve()}-wal").exists() else "rw"
-            with closing(self._connect(mode)) as probe:
+            if os.path.exists(f"{os.path.realpath(path)}-journal"):
+                self._check_owner_before_recovery()
+            # A log would be merged into its file when a connection that can write is closed.
+            has_log = os.path.exists(f"{os.path.realpath(path)}-wal")
+            self._reading_mode = "ro" if has_log and read_only else "rw"
+            with closing(self._connect("ro" if has_log else "rw")) as probe:
                 is_empty = _patiently(partial(self._inspect, probe))
+                page_size = _patiently(partial(probe.execute, "PRAGMA page_size")).fetchone()[0]
+            if not has_log and path.stat().st_size % page_size:
+                raise self._damaged("it does not end at the end of a page")
             if read_only and is_empty:
-                raise StoreFormatError(f"{path} is empty. Open it without read_only to make a store of it.")
+                raise StoreFormatError(f"{path} is empty: nothing has been stored in it yet.")
             if not read_only:
                 self._writer = self._connect("rw")
                 try:
@@ -97,7 +104,7 @@ class _File:
             try:
                 db = self._readers.pop()
             except IndexError:
-                db = self._connect("rw", timeout=PATIENCE_SECONDS)
+                db = self._connect(self._reading_mode, timeout=PATIENCE_SECONDS)
                 db.execute("PRAGMA query_only = ON")
             try:
                 with _transaction(db, "BEGIN"):
@@ -109,10 +116,16 @@ class _File:
     def writing(self, wanted: Callable[[], bool]) -> Iterator[sqlite3.Connection]:
         if (db := self._writer) is None:
             raise StoreError(f"{self._path} was opened with read_only=True.")
+        if self._damage is not None:
+            raise self._damaged(self._damage)
         with self._explained():
             _patiently(partial(db.execute, "BEGIN IMMEDIATE"), wanted)
             with _transaction(db, None):
                 yield db
+
+    def erase_deleted(self) -> None:
+        with self._explained(), closing(self._connect("rw", timeout=1)) as db:
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
         for db in filter(None, (*self._readers, self._writer)):
@@ -121,11 +134,20 @@ class _File:
     def _create(self) -> None:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(FileExistsError):
-            os.close(os.open(self._path.resolve(), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+            os.close(os.open(os.path.realpath(self._path), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
     def _connect(self, mode: str, timeout: float = 0) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode={mode}"
         return sqlite3.connect(uri, timeout, isolation_level=None, check_same_thread=False, uri=True)
+
+    def _check_owner_before_recovery(self) -> None:
+        """Any ordinary read would roll a crashed writer's journal back. A file that is being made may not parse."""
+        with suppress(sqlite3.DatabaseError), closing(self._connect("ro&immutable=1")) as db:
+            (application,), (pages,) = (
+                db.execute(f"PRAGMA {name}").fetchone() for name in ("application_id", "page_count")
+            )
+            if pages and application != APPLICATION_ID:
+                raise self._foreign()
 
     def _inspect(self, db: sqlite3.Connection) -> bool:
         """Return whether the file is empty, or refuse it."""
@@ -136,7 +158,7 @@ class _File:
         if not (application or version or tables):
             return True
         if application != APPLICATION_ID:
-            raise StoreFormatError(f"{self._path} is another program's database. Choose another file.")
+            raise self._foreign()
         if version > FORMAT_VERSION:
             raise StoreFormatError(
                 f"{self._path} has the newer format version {version}, and this m4trix_trio reads up to "
@@ -150,13 +172,20 @@ class _File:
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA secure_delete = ON")
         if was_empty:
+            with suppress(PermissionError):  # another user's file stays as they made it
+                self._path.chmod(0o600)
             with _transaction(db, "BEGIN IMMEDIATE"):
                 for statement in SCHEMA if self._inspect(db) else ():  # another process may have come first
                     db.execute(statement)
         if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
             raise StoreError(f"{self._path} is on a file system with no write-ahead log. Use a local disk.")
 
+    def _foreign(self) -> StoreFormatError:
+        return StoreFormatError(f"{self._path} is another program's database. Choose another file.")
+
     def _damaged(self, how: object) -> StoreFormatError:
+        """From here on, nothing more is written."""
+        self._damage = str(how)
         return StoreFormatError(
             f"{self._path} is damaged, or is no SQLite database ({how}). Restore it, or choose another file."
         )

@@ -73,7 +73,7 @@ async def test_a_cut_stream_is_no_answer(adapter, how):
         pytest.raises(RunFailedError, match="cut off") as raised,
     ):
         await ask(adapter, server)
-    assert raised.value.outcome.usage.input_tokens == (6 if adapter is AnthropicModel else 0)
+    assert raised.value.outcome.usage.input_tokens == (10 if adapter is AnthropicModel else 0)
 
 
 @both

@@ -55,7 +55,7 @@ def test_a_session_is_started_resumed_listed_inspected_and_deleted(m4trix):
     ]
     with provider({"texts": ["You asked ", "about hello."]}) as server:
         out, err, _ = m4trix("resume", session_id, "What happened?", "--base-url", server.url, ANTHROPIC_API_KEY="key")
-    assert (out, err.splitlines()[-1]) == ("You asked about hello.\n", "usage: 6 in, 5 out, 15 tokens in all")
+    assert (out, err.splitlines()[-1]) == ("You asked about hello.\n", "usage: 10 in, 5 out, 15 tokens in all")
     assert [message["role"] for message in server.requests[0]["messages"]] == ["user", "assistant"] * 2 + ["user"]
     before = m4trix.db.read_bytes()
     assert re.fullmatch(rf"{session_id}  [\d :-]+  How long is 'hello'\?\n", m4trix("sessions")[0])
@@ -98,6 +98,21 @@ def test_ctrl_c_stores_the_end_and_the_session_can_be_resumed(m4trix):
     assert m4trix("resume", session_id, "Again.", *SCRIPT)[2] == 0
 
 
+def test_the_page_cannot_replace_a_part_of_the_database(m4trix):
+    process = m4trix.popen("inspect", "any", "--html", f"{m4trix.db}-wal")
+    assert ("names the database" in process.communicate()[1], process.returncode) == (True, 1)
+
+
+def test_a_signal_ends_the_run_while_nobody_reads_the_answer(m4trix, tmp_path):
+    (script := tmp_path / "long.json").write_text(json.dumps([{"type": "text", "text": ("w" * 999 + " ") * 1000}]))
+    with m4trix.popen("start", "hi", "--script", script) as process:
+        session_id = process.stderr.readline().split()[1]
+        process.stdout.read(1)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(20) == 143
+    assert stored(m4trix, session_id)[-1]["name"].startswith("m4trix:run.")
+
+
 def test_a_fenced_writer_gives_one_line(m4trix):
     """The first turn is frozen while it waits for its model, and a second one finishes meanwhile."""
     with provider({"texts": ["Half"], "then": "pause"}) as server:
@@ -107,7 +122,7 @@ def test_a_fenced_writer_gives_one_line(m4trix):
             assert m4trix("resume", session_id, "Me first.", *SCRIPT)[2] == 0
             server.go_on.set()
             errors = [line for line in process.stderr.read().splitlines() if not line.startswith("usage")]
-    assert (process.returncode, len(errors), "Another writer" in errors[0]) == (1, 1, True)
+    assert (process.returncode, len(errors), "Another command" in errors[0]) == (1, 1, True)
 
 
 def test_a_401_does_not_show_the_key(m4trix):

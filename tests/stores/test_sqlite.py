@@ -15,8 +15,10 @@ from m4trix_trio import (
     ArgumentError,
     DuplicateRunError,
     FencedError,
+    Meta,
     Principal,
     RunFailedError,
+    StoredEvent,
     StoreError,
     StoreFormatError,
 )
@@ -169,6 +171,38 @@ async def test_a_file_that_is_not_ours_to_use_is_refused_by_name_and_left_untouc
     with pytest.raises(StoreFormatError, match=says) as raised:
         await open_sqlite_store(path, read_only=read_only).__aenter__()
     assert (str(path) in str(raised.value), path.read_bytes(), list(path.parent.iterdir())) == (True, before, [path])
+
+
+async def test_a_file_that_is_cut_inside_a_page_is_not_written_to(path):
+    await one_event(path)
+    for content in path.read_bytes()[:-1000], b"x":
+        path.write_bytes(content)
+        with pytest.raises(StoreFormatError, match="damaged"):
+            await one_event(path)
+        assert path.read_bytes() == content
+
+
+async def test_another_programs_crashed_write_is_not_rolled_back(path):
+    crash = (
+        "import os, sqlite3, sys; db = sqlite3.connect(sys.argv[1]); db.execute('CREATE TABLE t (x)');"
+        "db.execute('PRAGMA cache_size = 1'); db.executemany('INSERT INTO t VALUES (?)', [('x' * 4000,)] * 200);"
+        "os._exit(0)"
+    )
+    path.parent.mkdir()
+    await trio.run_process([sys.executable, "-c", crash, path])
+    before = {each: each.read_bytes() for each in path.parent.iterdir()}
+    with pytest.raises(StoreFormatError, match="another program"):
+        await history(path)
+    assert len(before) == 2
+    assert {each: each.read_bytes() for each in path.parent.iterdir()} == before
+
+
+async def test_deleted_text_is_in_no_file_while_the_store_is_still_open(path):
+    key = StoreKey.of("chat")
+    async with open_sqlite_store(path) as store:
+        await store.append(key, [StoredEvent.of("said", Meta("run", "chat", "event", 0, 0), "SECRETWORD")])
+        await store.delete_context(key)
+        assert (await trio.run_process(["grep", "-r", "SECRETWORD", path.parent], check=False)).returncode == 1
 
 
 async def test_read_only_makes_and_writes_nothing(path):
