@@ -47,6 +47,8 @@ BURSTS = (
     Driver("LangGraph (burst)", "peer_langgraph.py", "burst"),
     Driver("pydantic-graph (burst)", "peer_pydantic_graph.py", "burst"),
 )
+EXPOSED = Driver(OURS.name, "over_http.py")
+PLAIN_SSE = (Driver("sse-starlette", EXPOSED.file, "sse-starlette"),)
 CHECKPOINTED_CHATS = (LANGGRAPH, Driver("LangGraph (delta)", "peer_langgraph.py", "delta"))
 
 
@@ -61,6 +63,8 @@ class Row:
     ours: Driver = OURS
     figure: str = "per_s"
     goal_over_bare_trio: float = 0
+    #: The goal is for our figure itself.
+    absolute: bool = False
 
 
 ROWS = {
@@ -77,6 +81,11 @@ ROWS = {
     "compacted-chat": Row("compacted-chat", 20_000, "turns/s", 1 / 1.3, (Driver("ours at 200", OURS.file, n=200),)),
     "resume-session": Row("resume-session", 100_000, "resumes/s", 1 / 1.5, (Driver("ours at 100", OURS.file, n=100),)),
     "cold-read": Row("cold-read", 100_000, "events/s", 10 / 12, (Driver("ours at 10,000", OURS.file, n=10_000),)),
+    "http-tokens": Row("http-tokens", 20_000, "tokens/s", 5, PLAIN_SSE, EXPOSED),
+    "http-requests": Row("http-requests", 2_000, "requests/s", 0.8, PLAIN_SSE, EXPOSED),
+    "http-streams": Row(
+        "http-streams", 2_000, "bytes/stream", 100_000, PLAIN_SSE, EXPOSED, "bytes_per_run", absolute=True
+    ),
 }
 
 
@@ -109,8 +118,9 @@ def compare(name: str, rounds: int) -> tuple[str, bool]:
     median = {driver: statistics.median(figures) for driver, figures in runs.items()}
     ours, best = median[row.ours], (max if is_rate else min)(finalists, key=median.__getitem__)
     ratio, over_bare = ours / median[best], ours / median.get(BARE_TRIO, math.inf)
-    met = (ratio >= row.goal if is_rate else ratio <= row.goal) and over_bare >= row.goal_over_bare_trio
-    goal = f"{'≥' if is_rate else '≤'} {row.goal:.2g}x" + ("" if met else ", missed")
+    judged, wanted = (ours, f"{row.goal:,.0f}") if row.absolute else (ratio, f"{row.goal:.2g}x")
+    met = (judged >= row.goal if is_rate else judged <= row.goal) and over_bare >= row.goal_over_bare_trio
+    goal = f"{'≥' if is_rate else '≤'} {wanted}" + ("" if met else ", missed")
     cells = [name, row.unit, f"{ours:,.0f}", best.name, f"{median[best]:,.0f}", f"{ratio:.2f}x", goal]
     return f"| {' | '.join(cells)} | {f'{over_bare:.2f}x' if over_bare else ''} |", met
 

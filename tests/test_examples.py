@@ -63,7 +63,7 @@ def test_the_survey_names_a_path_that_does_not_exist():
     "workload", sorted(set(re.findall(r'Row\("(.*?)"', (ROOT / "benchmarks/compare.py").read_text())))
 )
 def test_our_benchmark_driver_passes_its_own_checks(workload):
-    result = run("benchmarks/ours.py", workload, 200)
+    result = run(f"benchmarks/{'over_http' if workload.startswith('http') else 'ours'}.py", workload, 200)
     assert (result.returncode, result.stderr) == (0, "")
     assert f'"workload": "{workload}"' in result.stdout
 

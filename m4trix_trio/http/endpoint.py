@@ -13,6 +13,7 @@ from starlette.requests import Request
 from m4trix_trio import (
     ArgumentError,
     Bridge,
+    ContextBusyError,
     DuplicateRunError,
     Feed,
     Issue,
@@ -91,13 +92,13 @@ class Endpoint:
             try:
                 async with self.bridge.start(payload, **options) as feed:
                     return await self._write(exchange, feed)
-            except (DuplicateRunError, TooManyRunsError) as refusal:
+            except (DuplicateRunError, TooManyRunsError, ContextBusyError) as refusal:
                 if context_id is None or run_id is None:
                     raise
                 try:
                     return await self._follow(exchange, await self._attach(context_id, run_id, principal), None)
                 except UnknownRunError:
-                    if isinstance(refusal, TooManyRunsError):
+                    if not isinstance(refusal, DuplicateRunError):
                         raise refusal from None
             await trio.sleep(0.05)  # the first request is still waiting for its turn, and may yet give up
 

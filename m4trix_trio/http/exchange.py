@@ -11,6 +11,12 @@ from starlette.types import Message, Receive, Scope, Send
 from .refusals import Refusal
 
 
+def query_bytes(request: Request, name: str) -> bytes:
+    """A query parameter's very bytes, so that bad UTF-8 is refused and not mended."""
+    query: dict[str, list[str]] = parse_qs(request.scope["query_string"].decode("latin-1"), encoding="latin-1")
+    return query.get(name, [""])[-1].encode("latin-1")
+
+
 class Exchange:
     """Whoever reads the request's body, it is cut off at `max_bytes`."""
 
@@ -31,9 +37,7 @@ class Exchange:
         return await self.request.body()
 
     def parameter(self, name: str) -> bytes:
-        """A query parameter's very bytes, so that bad UTF-8 is refused and not mended."""
-        query: dict[str, list[str]] = parse_qs(self.request.scope["query_string"].decode("latin-1"), encoding="latin-1")
-        if len(value := query.get(name, [""])[-1].encode("latin-1")) > self._max_bytes:
+        if len(value := query_bytes(self.request, name)) > self._max_bytes:
             raise self._too_large()
         return value
 

@@ -1,5 +1,6 @@
 """Ids, as they travel in headers and frames, and those that follow from an idempotency key."""
 
+import hashlib
 import hmac
 import re
 import secrets
@@ -12,11 +13,13 @@ from starlette.requests import Request
 from m4trix_trio import ArgumentError, FencedError, Issue, Meta, Principal, StoredEvent
 from m4trix_trio.stores import Store, StoreKey
 
+from .exchange import query_bytes
 from .refusals import Refusal, invalid
 
 #: The form of the context ids that a server issues, which are 128 bits that nobody can guess.
 ISSUED = re.compile(r"[0-9a-f]{32}")
 
+MIN_ANONYMOUS_KEY = 16
 _SECRET = StoreKey("m4trix:http", "idempotency-secret")
 
 
@@ -28,7 +31,7 @@ def encoded(id: str) -> str:
 def given_id(request: Request, header: str, parameter: str) -> str | None:
     raw = request.headers.get(header)
     try:
-        id = _decoded(raw) if raw else request.query_params.get(parameter)
+        id = _decoded(raw) if raw else query_bytes(request, parameter).decode()
         return StoreKey.of(id).context_id if id else None
     except (ArgumentError, UnicodeError):
         raise invalid([Issue(parameter, "Expected URI-encoded UTF-8 text of at most 1024 bytes")]) from None
@@ -54,8 +57,8 @@ def _decoded(header: str) -> str:
 class Idempotency:
     """A key always gives the same ids, so the store's own refusal of a used run id finds a repeat, on any server.
 
-    An anonymous client has only its context's id to keep others out. So without a context, its ids follow from the
-    body too, and from a secret that the store keeps.
+    An anonymous client has only its context's id to keep others out. So without a context, its key must be long, and
+    the context's id follows from the body too, and from a secret that the store keeps.
     """
 
     def __init__(self, store: Store) -> None:
@@ -64,11 +67,13 @@ class Idempotency:
 
     async def ids(self, key: str, principal: Principal | None, context_id: str | None, body: bytes) -> tuple[str, str]:
         """Return the context's id and the run's."""
-        secret, message = b"", key.encode()
+        context_digest = digest = hashlib.sha256(key.encode()).hexdigest()
         if principal is None and context_id is None:
-            secret, message = await self._stored_secret(), b"%s\n%s" % (message, body)
-        digest = hmac.digest(secret, message, "sha256").hex()
-        return context_id or digest[:32], digest[32:]
+            if len(key) < MIN_ANONYMOUS_KEY:
+                message = f"Expected a random key of at least {MIN_ANONYMOUS_KEY} characters, such as a UUID"
+                raise invalid([Issue("Idempotency-Key", message)])
+            context_digest = hmac.digest(await self._stored_secret(), b"%s\n%s" % (key.encode(), body), "sha256").hex()
+        return context_id or context_digest[:32], digest[32:]
 
     async def _stored_secret(self) -> bytes:
         if self._secret is None:

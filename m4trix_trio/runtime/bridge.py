@@ -128,7 +128,8 @@ class Bridge:
                     if not await live.begun():
                         await raise_for_false_start(live)
                 except BaseException:
-                    live.end(endings.cancelled("client-abort"))
+                    if options.get("run_id") is None:  # nobody knows its id, so nobody could come back to it
+                        live.end(endings.cancelled("client-abort"))
                     raise
                 run = Run(self._services, live.key, live.id, live)
                 yield Feed(run, reader, self._services.routes, f"{live.token}-1")

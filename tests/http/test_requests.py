@@ -8,13 +8,15 @@ import trio
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from m4trix_trio import ArgumentError
+from m4trix_trio import ArgumentError, Principal
 from m4trix_trio.http import expose
 from m4trix_trio.stores import MemoryStore
+from m4trix_trio.testing import FaultyStore
 from tests.kit import COMPLETED, Answer, Start, Token, Work
 
 from .kit import Connection, events_in, eventually, exposed, frames, performing, served
 
+KEYED = {"idempotency-key": "3f1c9a7e-55b0-4d52-9c1e"}
 ADA, BOB = {"authorization": "ada"}, {"authorization": "bob"}
 
 
@@ -156,7 +158,7 @@ async def test_a_repeated_idempotency_key_attaches_to_the_first_run_even_after_a
     network, responses = performing(store=MemoryStore()), []
 
     async def post(key):
-        responses.append(await client.post("/", headers={**who, "idempotency-key": key}))
+        responses.append(await client.post("/", headers={**who, "idempotency-key": key * 8}))
 
     async with exposed(network) as client, trio.open_nursery() as nursery:
         for _ in range(3):
@@ -171,8 +173,34 @@ async def test_a_repeated_idempotency_key_attaches_to_the_first_run_even_after_a
 async def test_an_anonymous_key_does_not_lead_to_anothers_run():
     async with exposed() as client, exposed() as elsewhere:
         posts = [(client, 1), (client, 2), (elsewhere, 1)]
-        responses = [await each.post("/", json={"n": n}, headers={"idempotency-key": "1"}) for each, n in posts]
+        responses = [await each.post("/", json={"n": n}, headers=KEYED) for each, n in posts]
+        assert (await client.post("/", headers={"idempotency-key": "1"})).status_code == 400
     assert len({response.headers["x-context-id"] for response in responses}) == 3
+
+
+async def test_a_retry_that_adds_the_issued_context_id_is_the_same_run():
+    async with exposed() as client:
+        first = await client.post("/", headers=KEYED)
+        again = await client.post("/", headers={**KEYED, "x-context-id": first.headers["x-context-id"]})
+    assert turn_of(again) == 1
+
+
+async def test_a_keyed_run_survives_a_drop_while_its_start_is_being_stored():
+    async with exposed(performing(store=FaultyStore(latency=0.2))) as client:
+        with trio.move_on_after(0.1):
+            await client.post("/", headers={**ADA, **KEYED})
+        await trio.sleep(0.05)
+        assert events_in(await client.post("/", headers={**ADA, **KEYED}))[-1][0] == COMPLETED
+
+
+async def test_a_repeat_attaches_though_its_context_is_busy():
+    network, headers = performing(store=MemoryStore()), {**ADA, **KEYED, "x-context-id": "chat"}
+    async with exposed(network) as client:
+        await client.post("/", headers=headers)
+    async with exposed(network, on_busy="reject") as client:
+        await client.plane.start(Work(), context_id="chat", principal=Principal(ADA["authorization"]))
+        assert turn_of(await client.post("/", headers=headers)) == 1
+        assert (await client.post("/?contextId=%ff", headers=ADA)).status_code == 400
 
 
 BROWSER = {"user-agent": "Mozilla/5.0"}
