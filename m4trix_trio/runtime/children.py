@@ -43,7 +43,8 @@ class Child:
         if breach := run.rules.check_depth(name, cause.depth):
             run.end(breach)
             await trio.lowlevel.cancel_shielded_checkpoint()
-        outcome = await run.execute(cause)
+        await run.hold("caller-cancelled", cause)
+        outcome = run.result()
         if log_failure:
             run.log_failure()
         return outcome

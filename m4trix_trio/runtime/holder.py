@@ -66,30 +66,33 @@ class HeldRun(LiveRun):
 
     @enable_ki_protection
     async def hold(self, if_cancelled: str, cause: Meta | None = None) -> None:
-        """Take the run from its start event to its end, in the calling task. A child's start has a `cause`."""
-        self._if_cancelled = if_cancelled
+        """Take the run from its start event to its end, in the calling task. A child's start has a `cause`.
+
+        It is one coroutine, since each frame is memory that every waiting run holds.
+        """
+        self._if_cancelled, returns = if_cancelled, False
         try:
             if self.id_is_used:
                 self.store_failed(duplicate_run(self.key, self.id))
             if self.rules.ending is None:
                 with ungrouped:
                     async with trio.open_nursery() as self.nursery:
-                        await self._live(cause)
+                        try:
+                            self._begin(cause)
+                            if self.rules.ending is None:
+                                await self.alarm.wait(self._cancelled)
+                            if self.spared is not None and self.spared.active is not None:
+                                self.spared.scope.relative_deadline = self.services.options.end_grace
+                            if self.writer is not None:
+                                await self.writer.wait(self.seq)
+                        except BaseException:
+                            self.end(endings.cancelled(if_cancelled))
+                            raise
+            returns = True
         finally:
             await self.finish()
-
-    async def _live(self, cause: Meta | None) -> None:
-        try:
-            self._begin(cause)
-            if self.rules.ending is None:
-                await self.alarm.wait(self._cancelled)
-            if self.spared is not None and self.spared.active is not None:
-                self.spared.scope.relative_deadline = self.services.options.end_grace
-            if self.writer is not None:
-                await self.writer.wait(self.seq)
-        except BaseException:
-            self.end(endings.cancelled(self._if_cancelled))
-            raise
+            if not returns:  # so the caller will never look at the outcome
+                self.log_failure()
 
     def _begin(self, cause: Meta | None) -> None:
         assert self._start is not None
@@ -176,23 +179,17 @@ class HeldRun(LiveRun):
             await self._next_milestone()
         return self.outcome
 
-    async def execute(self, cause: Meta | None = None) -> Outcome:
-        """Hold the run for a caller who will raise or log its failure."""
-        try:
-            await self.hold("caller-cancelled", cause)
-        except BaseException:
-            self.log_failure()
-            raise
+    def result(self) -> Outcome:
+        """Once it has been held, for a caller who will raise or log its failure."""
         if self.refusal is not None:
             raise self.refusal
-        return await self.finished()
+        assert self.outcome is not None
+        return self.outcome
 
     async def hold_in_plane(self) -> None:
         """Hold the run for no caller, as a task of its plane."""
-        try:
-            await self.hold("plane-closed")
-        finally:
-            self.log_failure()
+        await self.hold("plane-closed")
+        self.log_failure()
 
     def _reach_milestone(self) -> None:
         if self._milestone is not None:

@@ -78,7 +78,8 @@ class Plane:
         Otherwise raises `RunFailedError` or `RunCancelledError`. Cancelling the call cancels the run.
         """
         live = await arrive(self._services, self._limits, payload, options, self._fence)
-        outcome = await live.execute()
+        await live.hold("caller-cancelled")
+        outcome = live.result()
         outcome.raise_for_status()
         return outcome
 
