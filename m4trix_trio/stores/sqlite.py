@@ -138,7 +138,7 @@ class _File:
 
     def _connect(self, mode: str, timeout: float = 0) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode={mode}"
-        return sqlite3.connect(uri, timeout, isolation_level=None, check_same_thread=False, uri=True)
+        return sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
 
     def _check_owner_before_recovery(self) -> None:
         """Any ordinary read would roll a crashed writer's journal back. A file that is being made may not parse."""
