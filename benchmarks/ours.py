@@ -27,7 +27,8 @@ from m4trix_trio import (
     event,
     strategies,
 )
-from m4trix_trio.stores import open_sqlite_store
+from m4trix_trio.stores import open_postgres_store, open_sqlite_store
+from servers import Postgres
 
 
 class Msg(msgspec.Struct, frozen=True):
@@ -187,6 +188,15 @@ async def sqlite_runs(n: int, meter: Meter) -> None:
             assert db.execute("SELECT count(*) FROM events").fetchone() == (5 * n,)
 
 
+async def postgres_runs(n: int, meter: Meter) -> None:
+    """Each of a run's five events is committed, with synchronous_commit on, before anything acts on it."""
+    with Postgres() as server:
+        async with open_postgres_store(server.url) as store, chain().run(store=store) as plane:
+            await time_runs(plane, n, meter)
+            keys = await store.list_contexts()
+            assert (len(keys), len((await store.read_context(keys[-1])).events)) == (n, 5)
+
+
 async def token_stream(n: int, meter: Meter) -> None:
     tally = Tally()
 
@@ -341,6 +351,7 @@ if __name__ == "__main__":
             "token-stream": token_stream,
             "parked-runs": parked_runs,
             "sqlite-runs": sqlite_runs,
+            "postgres-runs": postgres_runs,
             "resume-session": resume_session,
             "long-chat": long_chat,
             "compacted-chat": compacted_chat,

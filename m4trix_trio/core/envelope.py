@@ -160,6 +160,11 @@ class StoredEvent(msgspec.Struct, frozen=True, gc=False, eq=False):
         return _meta(self)
 
     @property
+    def event_id(self) -> str:
+        """`meta.event_id`, without making the rest of `meta`."""
+        return f"{self.stamp.event_id}-{self.seq}" if self.seq else self.stamp.event_id
+
+    @property
     def payload(self) -> Any:
         """The payload as plain JSON values, decoded anew each time."""
         return msgspec.json.decode(self.data)

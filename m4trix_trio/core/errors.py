@@ -318,5 +318,9 @@ class StoreFormatError(StoreError):
     """What a store was to open is of a newer version, of another program, or damaged. It was left untouched."""
 
 
+class TransportError(M4trixError):
+    """A transport could not be opened, or could not give a reader every event of other planes."""
+
+
 class StoreTimeoutError(StoreError):
     """The store did not answer within `store_timeout`."""

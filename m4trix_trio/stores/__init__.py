@@ -3,7 +3,8 @@
 from .history import History
 from .interface import ANY, START, AnyHead, ContextHold, EventPage, LatestEvent, Store, StoreKey
 from .memory import MemoryStore
-from .sqlite import open_sqlite_store
+from .opening import open_postgres_store, open_sqlite_store
+from .sql_store import SqlStore
 
 __all__ = [
     "ANY",
@@ -14,7 +15,9 @@ __all__ = [
     "History",
     "LatestEvent",
     "MemoryStore",
+    "SqlStore",
     "Store",
     "StoreKey",
+    "open_postgres_store",
     "open_sqlite_store",
 ]

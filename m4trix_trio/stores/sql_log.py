@@ -1,32 +1,36 @@
-"""One context's events in SQL tables, for the length of one transaction. `docs/storage.md` describes the tables."""
+"""One context's events in SQL tables, for the length of one transaction."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Self
 
-from ..core.envelope import StoredEvent, new_id, now_ms
+from ..core.envelope import StoredEvent
 from .interface import StoreKey
 from .log import ContextLog
+from .sql import Connection
 
 #: SQLite takes at most 500 selects in one compound statement.
 _NAMES_AT_ONCE = 200
 
-
-class Connection(Protocol):
-    def execute(self, statement: str, parameters: Sequence[Any], /) -> Any: ...
-
-    def executemany(self, statement: str, rows: Sequence[Sequence[Any]], /) -> Any: ...
+#: A row of `events`.
+EventRow = tuple[int, int, str, str, str, bytes]
 
 
 class SqlLog(ContextLog):
-    _id: int | None
-    _generation: str
-    _size: int
+    """Reads go to the database. An append works on what its group looked up, and leaves rows for it to insert."""
 
-    def __init__(self, db: Connection, key: StoreKey) -> None:
+    __slots__ = ("_db", "_generation", "_size", "added", "id", "positions", "runs")
+
+    def __init__(self, db: Connection, id: int, generation: str, size: int) -> None:
         self._db = db
-        self._key = key
-        row = self._one("SELECT id, generation, size FROM contexts WHERE namespace = ? AND context_id = ?", *key)
-        self._id, self._generation, self._size = row or (None, new_id(), 0)
+        self.id, self._generation, self._size = id, generation, size
+        self.positions: dict[str, int] = {}
+        self.runs: set[str] = set()
+        self.added: list[EventRow] = []
+
+    @classmethod
+    def of(cls, db: Connection, key: StoreKey) -> Self:
+        rows = db.execute("SELECT id, generation, size FROM contexts WHERE namespace = ? AND context_id = ?", *key)
+        return cls(db, *rows[0]) if rows else cls(db, -1, "", 0)
 
     @property
     def generation(self) -> str:
@@ -37,15 +41,14 @@ class SqlLog(ContextLog):
         return self._size
 
     def position_of(self, event_id: str) -> int | None:
-        row = self._one("SELECT position FROM events WHERE context = ? AND event_id = ?", self._id, event_id)
-        return None if row is None else int(row[0])
+        return self.positions.get(event_id)
 
     def has_run(self, run_id: str) -> bool:
-        return bool(self._one("SELECT 1 FROM events WHERE context = ? AND run_id = ? LIMIT 1", self._id, run_id))
+        return run_id in self.runs
 
     def run(self, run_id: str) -> list[StoredEvent]:
         query = "SELECT body FROM events WHERE context = ? AND run_id = ? ORDER BY position"
-        return [StoredEvent.from_json(body) for (body,) in self._db.execute(query, (self._id, run_id))]
+        return [StoredEvent.from_json(body) for (body,) in self._db.execute(query, self.id, run_id)]
 
     def find(
         self, names: Sequence[str] | None, low: int, high: int, count: int, *, newest: bool
@@ -57,45 +60,24 @@ class SqlLog(ContextLog):
         for first in range(0, len(selects), _NAMES_AT_ONCE):
             some = selects[first : first + _NAMES_AT_ONCE]
             query = f"{' UNION ALL '.join(text for text, _ in some)} ORDER BY position {'DESC' * newest} LIMIT ?"
-            rows += self._db.execute(
-                query, [*(each for _, name in some for each in (self._id, low, high, *name)), count]
-            )
+            rows += self._db.execute(query, *(each for _, name in some for each in (self.id, low, high, *name)), count)
         rows.sort()
         return [
             (position, StoredEvent.from_json(body)) for position, body in (rows[-count:] if newest else rows[:count])
         ]
 
     def extend(self, events: Sequence[StoredEvent]) -> bool:
-        first, size = self._size, self._size + len(events)
-        if is_new := self._id is None:
-            insert = "INSERT INTO contexts (namespace, context_id, generation, size, updated) VALUES (?, ?, ?, ?, ?)"
-            (self._id,) = self._one(f"{insert} RETURNING id", *self._key, self._generation, size, now_ms())
-        added = self._db.executemany(
-            "INSERT INTO events (context, position, event_id, run_id, name, body) VALUES (?, ?, ?, ?, ?, ?)"
-            " ON CONFLICT (context, event_id) DO NOTHING",
-            [
-                (self._id, position, event.meta.event_id, event.stamp.run_id, event.name, event.to_json())
-                for position, event in enumerate(events, first)
-            ],
-        ).rowcount
-        if added < len(events):
-            self._db.execute("DELETE FROM events WHERE context = ? AND position >= ?", (self._id, first))
+        if not self.positions.keys().isdisjoint(ids := [event.event_id for event in events]):
             return False
-        if not is_new:
-            self._db.execute("UPDATE contexts SET size = ?, updated = ? WHERE id = ?", (size, now_ms(), self._id))
-        self._size = size
+        for event_id, event in zip(ids, events, strict=True):
+            self.added.append((self.id, self._size, event_id, event.stamp.run_id, event.name, event.to_json()))
+            self.positions[event_id] = self._size
+            self.runs.add(event.stamp.run_id)
+            self._size += 1
         return True
-
-    def delete(self) -> None:
-        self._db.execute("DELETE FROM events WHERE context = ?", (self._id,))
-        self._db.execute("DELETE FROM contexts WHERE id = ?", (self._id,))
-
-    def _one(self, query: str, *parameters: object) -> Any:
-        rows = self._db.execute(query, parameters).fetchall()
-        return rows[0] if rows else None
 
 
 def list_keys(db: Connection, namespace: str | None) -> list[StoreKey]:
     where, parameters = ("", ()) if namespace is None else ("WHERE namespace = ?", (namespace,))
     query = f"SELECT namespace, context_id FROM contexts {where} ORDER BY namespace, context_id"
-    return [StoreKey(*row) for row in db.execute(query, parameters)]
+    return [StoreKey(*row) for row in db.execute(query, *parameters)]

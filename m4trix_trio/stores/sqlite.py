@@ -10,42 +10,21 @@ import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from ..core import checks
 from ..core.errors import ArgumentError, StoreError, StoreFormatError
-from .interface import Store
-from .sql_store import open_sql_store
+from .sql import HISTORY_TABLES, Connection, Wanted, newer_format
 
 T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"m4tx")
 FORMAT_VERSION = 1
+_TYPES = {"serial": "INTEGER", "integer": "INTEGER", "text": "TEXT", "blob": "BLOB"}
 SCHEMA = (
-    """CREATE TABLE contexts (
-        id INTEGER PRIMARY KEY,
-        namespace TEXT NOT NULL,
-        context_id TEXT NOT NULL,
-        generation TEXT NOT NULL,
-        size INTEGER NOT NULL,
-        updated INTEGER NOT NULL
-    )""",
-    """CREATE TABLE events (
-        context INTEGER NOT NULL REFERENCES contexts,
-        position INTEGER NOT NULL,
-        event_id TEXT NOT NULL,
-        run_id TEXT NOT NULL,
-        name TEXT NOT NULL,
-        body BLOB NOT NULL
-    )""",
-    "CREATE UNIQUE INDEX contexts_by_key ON contexts (namespace, context_id)",
-    "CREATE UNIQUE INDEX events_by_position ON events (context, position)",
-    "CREATE UNIQUE INDEX events_by_id ON events (context, event_id)",
-    "CREATE INDEX events_by_run ON events (context, run_id, position)",
-    "CREATE INDEX events_by_name ON events (context, name, position)",
+    *(statement.format(**_TYPES) for statement in HISTORY_TABLES),
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
@@ -55,19 +34,15 @@ PATIENCE_SECONDS = 30
 _JITTER = random.Random()
 
 
-def open_sqlite_store(path: str | os.PathLike[str], *, read_only: bool = False) -> AbstractAsyncContextManager[Store]:
-    """Open the store in a SQLite file, and make the file, private to its owner, if there is none.
+class _Connection(Connection):
+    def __init__(self, raw: sqlite3.Connection) -> None:
+        self._raw = raw
 
-    A file that is of a newer version, another program's or damaged raises `StoreFormatError`, and is left untouched.
-    """
-    if not isinstance(path, str | os.PathLike):
-        raise checks.refuse("path", "a path", path)
-    if os.fspath(path) in ("", ":memory:"):
-        raise ArgumentError("The SQLite store needs the path of a file. For history in memory, use MemoryStore().")
-    return open_sql_store(partial(_File, Path(path).expanduser().absolute(), read_only))
+    def execute(self, statement: str, *parameters: object) -> list[Any]:
+        return self._raw.execute(statement, parameters).fetchall()
 
 
-class _File:
+class SqliteFile:
     def __init__(self, path: Path, read_only: bool) -> None:
         self._path = path
         self._readers: deque[sqlite3.Connection] = deque()
@@ -99,7 +74,7 @@ class _File:
                     raise
 
     @contextmanager
-    def reading(self) -> Iterator[sqlite3.Connection]:
+    def reading(self, wanted: Wanted) -> Iterator[Connection]:
         with self._explained():
             try:
                 db = self._readers.pop()
@@ -108,12 +83,12 @@ class _File:
                 db.execute("PRAGMA query_only = ON")
             try:
                 with _transaction(db, "BEGIN"):
-                    yield db
+                    yield _Connection(db)
             finally:
                 self._readers.append(db)
 
     @contextmanager
-    def writing(self, wanted: Callable[[], bool]) -> Iterator[sqlite3.Connection]:
+    def writing(self, wanted: Wanted) -> Iterator[Connection]:
         if (db := self._writer) is None:
             raise StoreError(f"{self._path} was opened with read_only=True.")
         if self._damage is not None:
@@ -121,7 +96,7 @@ class _File:
         with self._explained():
             _patiently(partial(db.execute, "BEGIN IMMEDIATE"), wanted)
             with _transaction(db, None):
-                yield db
+                yield _Connection(db)
 
     def erase_deleted(self) -> None:
         with self._explained(), closing(self._connect("rw", timeout=1)) as db:
@@ -160,10 +135,7 @@ class _File:
         if application != APPLICATION_ID:
             raise self._foreign()
         if version > FORMAT_VERSION:
-            raise StoreFormatError(
-                f"{self._path} has the newer format version {version}, and this m4trix_trio reads up to "
-                f"{FORMAT_VERSION}. Upgrade m4trix_trio."
-            )
+            raise newer_format(self._path, version, FORMAT_VERSION)
         if version < 1 or not {"contexts", "events"} <= set((tables or "").split()):
             raise self._damaged("its tables are missing")
         return False
@@ -220,7 +192,7 @@ def _code(error: Exception) -> int:
     return code & 0xFF
 
 
-def _patiently(attempt: Callable[[], T], wanted: Callable[[], bool] | None = None) -> T:
+def _patiently(attempt: Callable[[], T], wanted: Wanted | None = None) -> T:
     """Try until no other process is in the way. SQLite's own wait backs off so far that a busy one starves others."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:

@@ -1,5 +1,6 @@
 """These run in real time: a virtual clock would jump while the store's threads work."""
 
+import re
 import shutil
 import sqlite3
 import stat
@@ -40,13 +41,13 @@ def path(tmp_path):
 @pytest.fixture
 def statements(monkeypatch):
     """Every statement that the store's connections run."""
-    seen, connect = [], sqlite._File._connect
+    seen, connect = [], sqlite.SqliteFile._connect
 
     def traced(*arguments, **options):
         (db := connect(*arguments, **options)).set_trace_callback(seen.append)
         return db
 
-    monkeypatch.setattr(sqlite._File, "_connect", traced)
+    monkeypatch.setattr(sqlite.SqliteFile, "_connect", traced)
     return seen
 
 
@@ -115,11 +116,11 @@ async def test_every_read_uses_an_index(path, statements):
         await store.read_run(KEY, "run")
         await store.list_contexts("anonymous")
         await store.delete_context(KEY)
-    queries = {query for query in statements if query.startswith(("SELECT", "DELETE")) and "pragma" not in query}
+    queries = {query for query in statements if query.startswith(("SELECT", "WITH")) and "pragma" not in query}
     with closing(sqlite3.connect(path)) as db:
         steps = [row[3] for query in queries for row in db.execute(f"EXPLAIN QUERY PLAN {query}")]
     assert len(queries) > 10
-    assert [step for step in steps if "SCAN" in step or "TEMP" in step] == []
+    assert [step for step in steps if re.match("SCAN (events|contexts)|.*TEMP", step)] == []
     assert sum("events_by_name" in step for step in steps) == 5
 
 

@@ -1,0 +1,142 @@
+"""Using a blocking database from Trio, with the appends of all runs that are ready in one commit.
+
+One task writes, in a worker thread, so writes land in the order that they were asked for. It is shielded: a
+cancelled plane still has run ends to store. A write whose caller has given up before its turn is never made.
+Every piece of work can be repeated, so one that loses its connection is tried again.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import trio
+
+from ..core.errors import StoreError
+from ..core.scheduling import Alarm
+from .sql import Connection, Database, DisconnectedError, Wanted
+from .sql_writes import Append, append_all
+
+T = TypeVar("T")
+
+READERS = 4
+MAX_GROUP_WRITES = 256
+#: How long one call goes on trying to reach the database.
+RECONNECT_SECONDS = 5
+
+
+class _Call:
+    __slots__ = ("done", "result", "wanted", "work")
+
+    def __init__(self, work: Any) -> None:
+        self.work = work
+        self.done = Alarm()
+        self.wanted = True
+        self.result: Any = None
+
+
+class Access:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._readers = trio.CapacityLimiter(READERS)
+        self._writes: deque[_Call] = deque()
+        self._more = Alarm()
+        self._closed = False
+
+    async def read(self, work: Callable[[Connection], T]) -> T:
+        def read() -> T:
+            self._check_open()
+            return self._perform(self._database.reading, work, [call])
+
+        call = _Call(work)
+        try:
+            return await trio.to_thread.run_sync(read, limiter=self._readers, abandon_on_cancel=True)
+        finally:
+            call.wanted = False
+
+    async def write(self, work: Append | Callable[[Connection], Any], *, urgent: bool = False) -> Any:
+        """An append joins a group. Any other work has a transaction of its own."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._check_open()
+        (self._writes.appendleft if urgent else self._writes.append)(call := _Call(work))
+        self._more.ring()
+        try:
+            await call.done.wait()
+        finally:
+            call.wanted = False
+        if isinstance(call.result, Exception):
+            raise call.result
+        return call.result
+
+    async def erase_deleted(self) -> None:
+        await trio.to_thread.run_sync(self._database.erase_deleted, limiter=self._readers)
+
+    def close(self) -> None:
+        self._closed = True
+        self._more.ring()
+
+    @trio.lowlevel.enable_ki_protection
+    async def serve(self) -> None:
+        """Commit writes until it is closed, and then close the database."""
+        limiter, writes = trio.CapacityLimiter(1), self._writes  # its own limiter, so that busy tools cannot starve it
+        with trio.CancelScope(shield=True):
+            while writes or not self._closed:
+                if not writes:
+                    await self._more.wait()
+                    continue
+                group = [writes.popleft()]
+                while (
+                    writes and type(group[0].work) is type(writes[0].work) is Append and len(group) < MAX_GROUP_WRITES
+                ):
+                    group.append(writes.popleft())
+                await trio.to_thread.run_sync(self._commit, group, limiter=limiter)
+                for call in group:
+                    call.done.ring()
+            for _ in range(READERS):  # no read may be under way when the connections close
+                await self._readers.acquire_on_behalf_of(object())
+            await trio.to_thread.run_sync(self._database.close, limiter=limiter)
+            self._readers.total_tokens += 1  # so that a late read learns that the store is closed
+
+    def _commit(self, group: list[_Call]) -> None:
+        def work(db: Connection) -> list[Any]:
+            first = group[0].work
+            return append_all(db, [call.work for call in group]) if type(first) is Append else [first(db)]
+
+        if not (group := [call for call in group if call.wanted]):
+            return
+        try:
+            results = self._perform(self._database.writing, work, group)
+        except Exception as error:
+            if len(group) > 1 and not isinstance(error, DisconnectedError):
+                for call in group:  # one write, perhaps too large for the disk, must not fail the others
+                    self._commit([call])
+                return
+            results = [error] * len(group)
+        for call, result in zip(group, results, strict=True):
+            call.result = result
+
+    def _perform(
+        self,
+        block: Callable[[Wanted], AbstractContextManager[Connection]],
+        work: Callable[[Connection], T],
+        calls: list[_Call],
+    ) -> T:
+        def wanted() -> bool:
+            return not self._closed and any(call.wanted for call in calls)
+
+        pause, deadline = 0.0, None
+        while True:
+            try:
+                with block(wanted) as db:
+                    return work(db)
+            except DisconnectedError:
+                deadline = deadline or time.monotonic() + RECONNECT_SECONDS
+                if not wanted() or time.monotonic() > deadline:
+                    raise
+            time.sleep(pause)
+            pause = min(2 * pause + 0.01, 0.2)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StoreError("The store is closed. Use it inside its `async with` block, with the plane inside that.")

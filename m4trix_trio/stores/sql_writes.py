@@ -1,0 +1,102 @@
+"""Changing history in SQL tables.
+
+A context's row is locked before its events are touched, and stays so until the commit. So its positions are
+committed in order, whoever writes. Rows are locked in the order of their keys, so that writers do not deadlock.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from ..core.envelope import StoredEvent, new_id, now_ms
+from ..core.errors import ArgumentError, DuplicateRunError, FencedError
+from .interface import AnyHead, StoreKey
+from .sql import Connection
+from .sql_log import EventRow, SqlLog
+
+_BYTES_AT_ONCE = 32 * 1024 * 1024
+CONTEXTS_AT_ONCE = 500
+
+
+class Append(msgspec.Struct, gc=False):
+    key: StoreKey
+    events: Sequence[StoredEvent]
+    expected_head: str | AnyHead | None
+    new_run: bool
+
+
+def append_all(db: Connection, appends: Sequence[Append]) -> list[str | Exception]:
+    """Return the cursor or the refusal of each. However many there are, it usually takes three statements."""
+    growth: dict[StoreKey, int] = {}
+    for append in appends:
+        growth[append.key] = growth.get(append.key, 0) + len(append.events)
+    logs = _lock(db, growth)
+    _look_up(db, logs, appends)
+    results: list[str | Exception] = []
+    for append in appends:
+        try:
+            results.append(logs[append.key].append(append.key, append.events, append.expected_head, append.new_run))
+        except (FencedError, DuplicateRunError, ArgumentError) as refusal:
+            results.append(refusal)
+    columns = "context, position, event_id, run_id, name, body"
+    for rows in _in_parts([row for log in logs.values() for row in log.added]):
+        db.over(columns, rows, f"INSERT INTO events ({columns}) SELECT * FROM given")
+    short = [(log.id, log.size) for key, log in logs.items() if len(log.added) < growth[key]]
+    db.over("id, size", short, "UPDATE contexts SET size = given.size FROM given WHERE contexts.id = given.id")
+    _delete(db, [(id,) for id, size in short if not size])
+    return results
+
+
+def _lock(db: Connection, growth: dict[StoreKey, int]) -> dict[StoreKey, SqlLog]:
+    """Make each context's row what it will be if nothing is refused, and return its log as it was.
+
+    A cursor is only ever compared within its context, so those made together can share a generation.
+    """
+    rows = db.over(
+        "namespace, context_id, growth",
+        sorted((*key, count) for key, count in growth.items()),
+        "INSERT INTO contexts (namespace, context_id, size, generation, updated) SELECT *, ?, ? FROM given WHERE true"
+        " ON CONFLICT (namespace, context_id)"
+        " DO UPDATE SET size = contexts.size + excluded.size, updated = excluded.updated"
+        " RETURNING namespace, context_id, id, generation, size",
+        new_id(),
+        now_ms(),
+    )
+    return {row[:2]: SqlLog(db, row[2], row[3], row[4] - growth[row[:2]]) for row in rows}
+
+
+def _look_up(db: Connection, logs: dict[StoreKey, SqlLog], appends: Sequence[Append]) -> None:
+    """Tell each log which of the events and new runs it has already."""
+    known = [(logs[append.key], append) for append in appends if logs[append.key].size]
+    by_id = {log.id: log for log, _ in known}
+    events = [(log.id, event.event_id) for log, append in known for event in append.events]
+    position = "SELECT position FROM events WHERE context = given.context AND event_id = given.id"
+    query = f"SELECT context, id, ({position}) FROM given WHERE ({position}) IS NOT NULL"
+    for context, event_id, found in db.over("context, id", events, query):
+        by_id[context].positions[event_id] = found
+    runs = [(log.id, append.events[0].stamp.run_id) for log, append in known if append.new_run]
+    first = "SELECT min(position) FROM events WHERE context = given.context AND run_id = given.id"
+    for context, run_id in db.over("context, id", runs, f"SELECT context, id FROM given WHERE ({first}) IS NOT NULL"):
+        by_id[context].runs.add(run_id)
+
+
+def _in_parts(rows: list[EventRow]) -> Iterator[list[EventRow]]:
+    first = size = 0
+    for index, row in enumerate(rows):
+        if (size := size + len(row[-1])) > _BYTES_AT_ONCE:
+            yield rows[first:index]
+            first, size = index, len(row[-1])
+    yield rows[first:]
+
+
+def delete_contexts(db: Connection, condition: str, parameters: Sequence[object]) -> list[StoreKey]:
+    """Delete the first `CONTEXTS_AT_ONCE` that meet a condition, and return their keys."""
+    query = f"SELECT id, namespace, context_id FROM contexts WHERE {condition} ORDER BY namespace, context_id LIMIT ?"
+    rows = db.execute(query + db.for_update, *parameters, CONTEXTS_AT_ONCE)
+    _delete(db, [row[:1] for row in rows])
+    return [StoreKey(*row[1:]) for row in rows]
+
+
+def _delete(db: Connection, ids: Sequence[tuple[int]]) -> None:
+    for table, column in ("events", "context"), ("contexts", "id"):
+        db.over("id", ids, f"DELETE FROM {table} WHERE {column} IN (SELECT id FROM given)")
