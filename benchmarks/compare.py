@@ -76,6 +76,12 @@ ROWS = {
     "token-stream": Row("token-stream", 100_000, "tokens/s", 0.7),
     "parked-runs": Row("parked-runs", 5_000, "bytes/run", 0.65, figure="bytes_per_run"),
     "sqlite-runs": Row("sqlite-runs", 500, "runs/s", 10, (LANGGRAPH,)),
+    "postgres-runs": Row(
+        "postgres-runs", 1_000, "runs/s", 8, (LANGGRAPH, Driver("LangGraph (pool)", LANGGRAPH.file, "pool"))
+    ),
+    "redis-events": Row(
+        "redis-events", 200_000, "events/s", 30_000, (), Driver(OURS.name, "over_redis.py"), absolute=True
+    ),
     "long-chat": Row("long-chat", 2_000, "turns/s", 10, CHECKPOINTED_CHATS),
     "long-chat-list": Row("long-chat", 2_000, "turns/s", 3, CHECKPOINTED_CHATS, Driver(OURS.name, OURS.file, "list")),
     "compacted-chat": Row("compacted-chat", 20_000, "turns/s", 1 / 1.3, (Driver("ours at 200", OURS.file, n=200),)),
@@ -116,13 +122,14 @@ def compare(name: str, rounds: int) -> tuple[str, bool]:
             if figures := measure(driver, row.workload, row.n, round):
                 runs.setdefault(driver, []).append(figures[row.figure])
     median = {driver: statistics.median(figures) for driver, figures in runs.items()}
-    ours, best = median[row.ours], (max if is_rate else min)(finalists, key=median.__getitem__)
-    ratio, over_bare = ours / median[best], ours / median.get(BARE_TRIO, math.inf)
+    ours, best = median[row.ours], (max if is_rate else min)(finalists, key=median.__getitem__, default=None)
+    ratio, over_bare = ours / median.get(best, math.inf), ours / median.get(BARE_TRIO, math.inf)
     judged, wanted = (ours, f"{row.goal:,.0f}") if row.absolute else (ratio, f"{row.goal:.2g}x")
     met = (judged >= row.goal if is_rate else judged <= row.goal) and over_bare >= row.goal_over_bare_trio
     goal = f"{'≥' if is_rate else '≤'} {wanted}" + ("" if met else ", missed")
-    cells = [name, row.unit, f"{ours:,.0f}", best.name, f"{median[best]:,.0f}", f"{ratio:.2f}x", goal]
-    return f"| {' | '.join(cells)} | {f'{over_bare:.2f}x' if over_bare else ''} |", met
+    rival = [best.name, f"{median[best]:,.0f}", f"{ratio:.2f}x"] if best else ["", "", ""]
+    cells = [name, row.unit, f"{ours:,.0f}", *rival, goal, f"{over_bare:.2f}x" if over_bare else ""]
+    return f"| {' | '.join(cells)} |", met
 
 
 def main() -> None:

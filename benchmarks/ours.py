@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import msgspec
 import trio
@@ -57,7 +58,7 @@ class Done(Msg, frozen=True): ...
 class Token(Msg, frozen=True): ...
 
 
-def network_of(*agents: Agent) -> AgentNetwork:
+def network_of(*agents: Agent, **options: Any) -> AgentNetwork:
     def wire(net: NetworkSetup) -> None:
         work = net.create_channel("work")
         for each in agents:
@@ -65,7 +66,7 @@ def network_of(*agents: Agent) -> AgentNetwork:
         net.ends_on(Done)
 
     ignored = ["unconsumed-event", "terminal-event-not-emitted"]
-    return AgentNetwork.setup(wire, max_events=math.inf, max_depth=math.inf, ignore_warnings=ignored)
+    return AgentNetwork.setup(wire, max_events=math.inf, max_depth=math.inf, ignore_warnings=ignored, **options)
 
 
 async def time_one_run(network: AgentNetwork, meter: Meter, units: int, stored: int) -> None:
@@ -142,7 +143,7 @@ async def request_reply(n: int, meter: Meter) -> None:
     assert tally.count == n
 
 
-def chain() -> AgentNetwork:
+def chain(**options: Any) -> AgentNetwork:
     @agent
     async def a(ctx: Context[Begin, Ping]) -> None:
         ctx.emit(Ping(ctx.payload.i + 1, TEXT, True))
@@ -155,7 +156,7 @@ def chain() -> AgentNetwork:
     async def c(ctx: Context[Pong, Done]) -> None:
         ctx.emit(Done(ctx.payload.i + 1, TEXT, True))
 
-    return network_of(a, b, c)
+    return network_of(a, b, c, **options)
 
 
 async def time_runs(plane: Plane, n: int, meter: Meter) -> None:

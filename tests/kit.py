@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from m4trix_trio import AgentNetwork, agent, event
-from m4trix_trio.stores import MemoryStore, Store
+from m4trix_trio.stores import MemoryStore, Store, open_postgres_store, open_sqlite_store
 from m4trix_trio.wiring.check import WARNING_CODES
 
 
@@ -132,6 +132,10 @@ class WaitingStore(Store):
         return await self.inner.read_context(key, **options)
 
 
+def open_db(db, **options):
+    return (open_postgres_store if "://" in db else open_sqlite_store)(db, **options)
+
+
 def failing_on(name, error=None):
     async def hook(events):
         if name in names(events):
@@ -140,8 +144,13 @@ def failing_on(name, error=None):
     return hook
 
 
-def needs_program(name):
+def needs_program(name, path=None):
     """The program's path. Without it the test is skipped, unless M4TRIX_NO_SKIPS is set, as it is in CI."""
-    if (path := shutil.which(name)) is None:
+    if (path := path or shutil.which(name)) is None:
         (pytest.fail if os.environ.get("M4TRIX_NO_SKIPS") else pytest.skip)(f"{name} is not installed")
     return path
+
+
+def needs_server(kind):
+    needs_program(kind.program, kind.find())
+    return kind

@@ -9,6 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.servers import Postgres, Redis
+from tests.kit import needs_server
+
+SERVERS = {"postgres": Postgres, "redis": Redis}
 ROOT = Path(__file__).parent.parent
 
 
@@ -60,10 +64,13 @@ def test_the_survey_names_a_path_that_does_not_exist():
 
 
 @pytest.mark.parametrize(
-    "workload", sorted(set(re.findall(r'Row\("(.*?)"', (ROOT / "benchmarks/compare.py").read_text())))
+    "workload", sorted(set(re.findall(r'Row\(\s*"(.*?)"', (ROOT / "benchmarks/compare.py").read_text())))
 )
 def test_our_benchmark_driver_passes_its_own_checks(workload):
-    result = run(f"benchmarks/{'over_http' if workload.startswith('http') else 'ours'}.py", workload, 200)
+    kind = workload.partition("-")[0]
+    if kind in SERVERS:
+        needs_server(SERVERS[kind])
+    result = run(f"benchmarks/{f'over_{kind}' if kind in ('http', 'redis') else 'ours'}.py", workload, 200)
     assert (result.returncode, result.stderr) == (0, "")
     assert f'"workload": "{workload}"' in result.stdout
 

@@ -25,8 +25,9 @@ from m4trix_trio.assistant import (
     ToolReply,
     assistant_network,
 )
-from m4trix_trio.stores import START, StoreKey, open_sqlite_store
+from m4trix_trio.stores import START, StoreKey
 
+from .database import Database
 from .terminal import as_text, discard_stdout, note
 
 KEY_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
@@ -55,13 +56,17 @@ def choose_model(name: str | None, base_url: str | None, script: Path | None) ->
 
 
 async def take_turn(
-    db: Path, model: AbstractAsyncContextManager[Model], session_id: str, mode: Literal["create", "resume"], prompt: str
+    db: Database,
+    model: AbstractAsyncContextManager[Model],
+    session_id: str,
+    mode: Literal["create", "resume"],
+    prompt: str,
 ) -> int:
     """Return the exit status. A signal cancels the run, whose end is then stored as any other."""
     with _cancelled_by_signal() as received:
         async with (
             model as opened,
-            open_sqlite_store(db) as store,
+            db.open() as store,
             assistant_network(opened, tools=[text_stats], store=store).run() as plane,
             plane.open_session(session_id, mode=mode) as session,
         ):

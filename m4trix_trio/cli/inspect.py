@@ -13,25 +13,26 @@ import click
 import msgspec
 
 from m4trix_trio import StoredEvent
-from m4trix_trio.stores import START, Store, StoreKey, open_sqlite_store
+from m4trix_trio.stores import START, Store, StoreKey
 
+from .database import Database
 from .terminal import as_line, as_text
 
 PAGE_EVENTS = 200
 
 
 @asynccontextmanager
-async def open_stored(db: Path, key: StoreKey) -> AsyncIterator[Store]:
+async def open_stored(db: Database, key: StoreKey) -> AsyncIterator[Store]:
     """The store, if it has this session. A missing file is not made."""
-    if os.path.exists(db):  # noqa: ASYNC240  Nothing else is running yet.
-        async with open_sqlite_store(db, read_only=True) as store:
+    if not db.is_missing:
+        async with db.open(read_only=True) as store:
             if (await store.read_context(key, limit=1)).events:
                 yield store
                 return
     raise unknown_session(db, key.context_id)
 
 
-def unknown_session(db: Path, session_id: str) -> click.ClickException:
+def unknown_session(db: Database, session_id: str) -> click.ClickException:
     return click.ClickException(f"There is no session {session_id!r} in {db}. `m4trix sessions` lists them.")
 
 
@@ -68,11 +69,11 @@ async def write_html(store: Store, key: StoreKey, path: Path) -> None:
         os.replace(draft, path)
 
 
-async def list_sessions(db: Path, namespace: str) -> None:
-    if not os.path.exists(db):  # noqa: ASYNC240
+async def list_sessions(db: Database, namespace: str) -> None:
+    if db.is_missing:
         return
     rows = []
-    async with open_sqlite_store(db, read_only=True) as store:
+    async with db.open(read_only=True) as store:
         for key in await store.list_contexts(namespace):
             first, last = [(await store.read_context(key, limit=1, after=after)).events for after in (START, None)]
             if first and last:

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 import secrets
 import sys
 from collections.abc import Callable
@@ -15,9 +16,10 @@ import trio
 
 from m4trix_trio import FencedError, M4trixError, NetworkWiringError, Principal, RunFailedError, UnknownSessionError
 from m4trix_trio.assistant import ModelError
-from m4trix_trio.stores import StoreKey, open_sqlite_store
+from m4trix_trio.stores import StoreKey
 
 from . import chat, inspect
+from .database import Database
 from .loading import load, load_network
 from .terminal import as_line, as_text, discard_stdout, note
 
@@ -28,12 +30,10 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 
 def db_option(command: F) -> F:
     default = platformdirs.user_data_path("m4trix") / "sessions.db"
-    help = f"The SQLite file. By default M4TRIX_DB, or else {default}."
-
-    def expanded(context: object, parameter: object, path: Path) -> Path:
-        return Path(os.path.expanduser(path))
-
-    return click.option("--db", type=_FILE, envvar="M4TRIX_DB", default=default, callback=expanded, help=help)(command)
+    help = f"A SQLite file or a postgresql:// URL. By default M4TRIX_DB, or else {default}."
+    return click.option(
+        "--db", envvar="M4TRIX_DB", default=str(default), callback=lambda _, __, given: Database(given), help=help
+    )(command)
 
 
 def model_options(command: F) -> F:
@@ -77,7 +77,7 @@ def _turn(
     session_id: str,
     mode: Literal["create", "resume"],
     prompt: str,
-    db: Path,
+    db: Database,
     model: str | None,
     base_url: str | None,
     script: Path | None,
@@ -86,7 +86,7 @@ def _turn(
         raise click.ClickException("The prompt is blank. Say something.")
     if prompt != prompt.encode(errors="replace").decode():
         raise click.ClickException("The prompt is not valid text in this terminal's encoding.")
-    if mode == "resume" and not db.exists():
+    if mode == "resume" and db.is_missing:
         raise inspect.unknown_session(db, session_id)
     try:
         sys.exit(trio.run(chat.take_turn, db, chat.choose_model(model, base_url, script), session_id, mode, prompt))
@@ -100,12 +100,13 @@ def _turn(
 @click.option("--html", type=_FILE, help="Write a self-contained timeline to this file.")
 @principal_option
 @db_option
-def inspect_session(session_id: str, as_json: bool, html: Path | None, principal: Principal | None, db: Path) -> None:
+def inspect_session(
+    session_id: str, as_json: bool, html: Path | None, principal: Principal | None, db: Database
+) -> None:
     """Print a session's events. It needs no key, and changes nothing."""
     if html and as_json:
         raise click.ClickException("Give --json or --html, not both.")
-    parts = {os.path.realpath(db) + suffix for suffix in ("", "-wal", "-shm", "-journal")}
-    if html and os.path.realpath(html) in parts:
+    if html and db.is_kept_in(html):
         raise click.ClickException("--html names the database itself. Choose another file.")
     key = StoreKey.of(session_id, principal)
 
@@ -122,7 +123,7 @@ def inspect_session(session_id: str, as_json: bool, html: Path | None, principal
 @commands.command()
 @principal_option
 @db_option
-def sessions(principal: Principal | None, db: Path) -> None:
+def sessions(principal: Principal | None, db: Database) -> None:
     """List the sessions, the last used first."""
     trio.run(inspect.list_sessions, db, StoreKey.of("any", principal).namespace)
 
@@ -131,15 +132,40 @@ def sessions(principal: Principal | None, db: Path) -> None:
 @click.argument("session_id", metavar="ID")
 @principal_option
 @db_option
-def delete(session_id: str, principal: Principal | None, db: Path) -> None:
+def delete(session_id: str, principal: Principal | None, db: Database) -> None:
     """Delete a session for good."""
     key = StoreKey.of(session_id, principal)
 
     async def remove() -> None:
-        async with inspect.open_stored(db, key), open_sqlite_store(db) as store:
+        async with inspect.open_stored(db, key), db.open() as store:
             await store.delete_context(key)
 
     trio.run(remove)
+
+
+def _seconds(context: object, parameter: object, age: str | None) -> float | None:
+    if age is None:
+        return None
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd])", age)):
+        raise click.BadParameter("Write a number and one of s, m, h or d, such as 30d.")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
+@commands.command()
+@click.option("--older-than", metavar="AGE", callback=_seconds, help="With no event for this long, such as 30d or 12h.")
+@principal_option
+@db_option
+def prune(older_than: float | None, principal: Principal | None, db: Database) -> None:
+    """Delete for good the sessions that are old, of every principal, or all of one principal's, or its old ones."""
+    if older_than is None and principal is None:
+        raise click.UsageError("Say which sessions to delete, with --older-than, --principal or both.")
+
+    async def remove() -> int:
+        async with db.open(read_only=True), db.open() as store:  # the first refuses a store that does not exist
+            return await store.delete_contexts(older_than=older_than, principal=principal)
+
+    count = trio.run(remove)
+    print(f"Deleted {count} session{'s' * (count != 1)}.")
 
 
 @commands.command()
@@ -166,15 +192,18 @@ def graph(target: str) -> None:
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
 @click.option("--grace", type=click.FloatRange(0.1), default=5.0, show_default=True, help="Seconds to stop within.")
+@click.option(
+    "--redis", metavar="URL", envvar="M4TRIX_REDIS", help="Joins it to other servers. By default M4TRIX_REDIS."
+)
 @db_option
-def serve(target: str, host: str, port: int, grace: float, db: Path) -> None:
+def serve(target: str, host: str, port: int, grace: float, redis: str | None, db: Database) -> None:
     """Serve a network, or what expose returns. History is in --db, unless the network has a store of its own."""
     from . import serve as serving
 
     logger = logging.getLogger("m4trix_trio")
     logger.handlers.clear()  # a server's log keeps its tracebacks
     app = serving.app_for(load(target))
-    trio.run(serving.serve, app, serving.listen(host, port), db, grace)
+    trio.run(serving.serve, app, serving.listen(host, port), db, redis, grace)
 
 
 class _OneLine(logging.Handler):

@@ -10,15 +10,15 @@ import signal
 import socket
 import sys
 from contextlib import nullcontext
-from pathlib import Path
 
 import click
 import trio
 
 from m4trix_trio import AgentNetwork, needs_extra
 from m4trix_trio.http import ExposedNetwork, expose
-from m4trix_trio.stores import open_sqlite_store
+from m4trix_trio.transports import open_redis_transport
 
+from .database import Database
 from .terminal import note
 
 with needs_extra("http"):
@@ -57,7 +57,7 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def serve(app: ExposedNetwork, listener: socket.socket, db: Path, grace: float) -> None:
+async def serve(app: ExposedNetwork, listener: socket.socket, db: Database, redis: str | None, grace: float) -> None:
     host, port = listener.getsockname()[:2]
     config = hypercorn.Config()
     config.bind, config.backlog, config.graceful_timeout = [f"fd://{listener.detach()}"], 2048, grace
@@ -71,8 +71,9 @@ async def serve(app: ExposedNetwork, listener: socket.socket, db: Path, grace: f
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:
             async with (
-                nullcontext() if app.network.has_own_store else open_sqlite_store(db) as store,
-                app.open(store=store) as plane,
+                nullcontext() if app.network.has_own_store else db.open() as store,
+                open_redis_transport(redis) if redis else nullcontext() as transport,
+                app.open(store=store, transport=transport) as plane,
             ):
                 await nursery.start(run_server)
                 note(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")

@@ -22,6 +22,7 @@ from m4trix_trio import (
     event_name,
 )
 from m4trix_trio.stores import Store
+from m4trix_trio.transports import Transport
 
 from .endpoint import Endpoint, OnRequest
 from .exchange import Exchange
@@ -57,7 +58,7 @@ class ExposedNetwork:
         self._endpoint = endpoint_for(plane) if isinstance(plane, Plane) else None
 
     @asynccontextmanager
-    async def open(self, *, store: Store | None = None) -> AsyncIterator[Plane]:
+    async def open(self, *, store: Store | None = None, transport: Transport | None = None) -> AsyncIterator[Plane]:
         """Open the resources and a plane, and serve from it in the block. Leaving cancels what still runs."""
         if self._plane is not None:
             raise ArgumentError("This app has a plane already.")
@@ -67,7 +68,7 @@ class ExposedNetwork:
                 manager = manager()
             resources = None if manager is None else await stack.enter_async_context(manager)
             self._plane = plane = await stack.enter_async_context(
-                self.network.run(store=store, resources=resources or ())
+                self.network.run(store=store, transport=transport, resources=resources or ())
             )
             try:
                 self._endpoint = self._endpoint_for(plane)

@@ -71,7 +71,7 @@ class Endpoint:
 
     async def cancel(self, exchange: Exchange, principal: Principal | None) -> None:
         run = await self._named_run(exchange.request, principal)
-        run.cancel("client-cancel")
+        await self.bridge.cancel(run, "client-cancel")
         await exchange.respond(202, b"{}", self._id_headers(run))
 
     async def _start(

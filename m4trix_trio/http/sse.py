@@ -9,14 +9,14 @@ from collections.abc import Callable, Collection
 
 import trio
 
-from m4trix_trio import Feed, Meta, RunUnavailableError, StoredEvent, WireEvent
+from m4trix_trio import Feed, Meta, PlaneClosedError, RunUnavailableError, StoredEvent, WireEvent
 
 from .exchange import Exchange
 from .ids import encoded
 
 _HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _FAILURES = {
-    "run-unavailable": ("RunUnavailableError", "The run has no end, and no server is running it."),
+    "run-unavailable": ("RunUnavailableError", "The run has no end, and no server that is running it answers."),
     "stream-error": ("StreamError", "The stream failed. Resume it from its last event."),
 }
 
@@ -49,6 +49,9 @@ async def write_stream(
             try:
                 with trio.move_on_at(due):
                     batch = await anext(feed)
+            except PlaneClosedError:  # the run goes on elsewhere, and a client comes back when a stream just stops
+                await exchange.write(b"", last=True)
+                return
             except RunUnavailableError:
                 batch = [_failure(feed, "run-unavailable")]
             except Exception as error:

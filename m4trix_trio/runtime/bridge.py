@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from typing import Any, TypedDict, Unpack
 
 import msgspec
@@ -27,7 +27,7 @@ from .feed import Feed, Tether
 from .handle import Run
 from .holder import HeldRun
 from .options import RunOptions
-from .readers import Audience, Reader
+from .readers import Reader
 from .services import Services
 
 
@@ -118,24 +118,19 @@ class Bridge:
         except BaseException:
             self._runs -= 1
             raise
-        live.audience, reader = Audience(), Reader(self._services.pacing_clock, self._plan.channel)
-        live.audience.add(reader)
-        live.tether = tether = Tether(live, self._plan.window, self._nursery)
+        reader = Reader(self._services.pacing_clock, self._plan.channel)
+        live.tether = Tether(live, self._plan.window, self._nursery)
         self._nursery.start_soon(self._hold, live, name="m4trix run")
-        try:
-            with tether.reading():
-                try:
-                    if not await live.begun():
-                        await raise_for_false_start(live)
-                except BaseException:
-                    if options.get("run_id") is None:  # nobody knows its id, so nobody could come back to it
-                        live.end(endings.cancelled("client-abort"))
-                    raise
-                run = Run(self._services, live.key, live.id, live)
-                yield Feed(run, reader, self._services.routes, f"{live.token}-1")
-        finally:
-            reader.leave()
-            live.audience.remove(reader)
+        with live.followed_by(reader, holds=True):
+            try:
+                if not await live.begun():
+                    await raise_for_false_start(live)
+            except BaseException:
+                if options.get("run_id") is None:  # nobody knows its id, so nobody could come back to it
+                    live.end(endings.cancelled("client-abort"))
+                raise
+            run = Run(self._services, live.key, live.id, live)
+            yield Feed(run, reader, self._services.routes, f"{live.token}-1")
 
     @asynccontextmanager
     async def follow(self, run: Run, *, after: str | None = None) -> AsyncIterator[Feed]:
@@ -144,12 +139,14 @@ class Bridge:
         Raises `UnknownRunError` if the run has no such stored event.
         """
         self._check_sends()
-        async with run._replay(self._plan.channel, after, stored_only=True) as (reader, stored):
+        async with run._replay(self._plan.channel, after, for_bridge=True) as (reader, stored):
             if not stored:
                 raise UnknownRunError(f"Run {run.id!r} has no stored event.")
-            tether = run._live.tether if run._live else None
-            with tether.reading() if tether else nullcontext():
-                yield Feed(run, reader, self._services.routes, stored[0].meta.event_id if after is None else None)
+            yield Feed(run, reader, self._services.routes, stored[0].event_id if after is None else None)
+
+    async def cancel(self, run: Run, reason: str) -> None:
+        """`Run.cancel`, but it returns once the run's plane has it, and raises if no plane does."""
+        await run._cancel(checks.encodable(reason))
 
     async def publish(self, run: Run, data: object) -> None:
         """Publish `{name, payload, correlationId?}` into a run, if it is one of the inbound events.

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 from typing_extensions import TypeForm
 
 from ..agents.host import REPLY_TIMEOUT, Expectation
 from ..core import checks
+from ..core.codec import Draft
 from ..core.envelope import Envelope, StoredEvent, place_of
 from ..core.errors import ArgumentError, RunUnavailableError, UnknownRunError
 from ..core.events import outside_spec
-from ..core.lifecycle import RUN_END_NAMES, RunCompleted
+from ..core.lifecycle import RUN_END_NAMES
 from ..core.outcome import Outcome
 from ..stores import StoreKey
-from ..wiring.routes import Channels
+from ..wiring.routes import Channels, Route
 from ..wiring.setup import MAIN, Channel
 from . import door, endings
 from .holder import HeldRun
 from .live import ended_error
-from .readers import Audience
+from .readers import Reader
 from .replay import Replay, following
 from .replies import Request
-from .services import Services
+from .search import search
+
+if TYPE_CHECKING:
+    from .remote.caller import RemoteRun
+    from .services import Services
 
 T = TypeVar("T")
 
@@ -56,24 +62,29 @@ class Run:
         return self._live.outcome if self._live else self._outcome
 
     def cancel(self, reason: str = "cancelled") -> None:
-        """End the run as cancelled, unless it has ended. The reason is public."""
+        """End the run as cancelled, unless it has ended. The reason is public.
+
+        For a run of another plane, this plane sends the request meanwhile, and logs it if that fails.
+        """
         self._services.check_thread("Run.cancel")
         if not isinstance(reason, str):
             raise checks.refuse("reason", "a string", reason)
         if self._live is not None:
             self._live.end(endings.cancelled(checks.encodable(reason)))
         elif self._outcome is None:
-            raise self._unavailable()
+            if not self._services.reaches_others:
+                raise self._unavailable()
+            self._services.run_errand(partial(self._cancel, checks.encodable(reason)), f"cancel run {self.id!r}")
 
     async def wait(self) -> Outcome:
         """Return the outcome, whatever it is. Cancelling the wait leaves the run alone."""
-        if self._live is not None and self._live.outcome is None:
-            return await self._live.finished()
-        await trio.lowlevel.checkpoint()
-        if self.outcome is None:
-            await self._read()
-        if self.outcome is None:
-            raise self._unavailable()
+        if self._live is None or self._live.outcome is not None:
+            await trio.lowlevel.checkpoint()
+        if remote := await self._find():
+            await remote.wait()
+        elif self._live is not None:
+            await self._live.finished()
+        assert self.outcome is not None
         return self.outcome
 
     async def publish(self, payload: object, *, channel: Channels = MAIN, correlation_id: str | None = None) -> None:
@@ -83,11 +94,7 @@ class Run:
         """
         if correlation_id is not None:
             checks.identifier("correlation_id", correlation_id)
-        route, draft = self._services.prepare(payload, channel)
-        live = self._open()
-        seq = await door.publish(live, route, draft, correlation_id)
-        await trio.lowlevel.cancel_shielded_checkpoint()
-        await live.stored(seq)
+        await self._publish(*self._services.prepare(payload, channel), correlation_id)
 
     async def publish_and_await(
         self,
@@ -104,6 +111,8 @@ class Run:
         """
         expectation = Expectation(reply_type, where, timeout)
         route, draft = self._services.prepare(payload, channel)
+        if self._live is None and self._services.reaches_others and (remote := await self._find()):
+            return await remote.request(route, draft, expectation, Reader(self._services.pacing_clock, None))
         live = self._open()
         with Request(live, route, expectation) as request:
             await door.publish(live, route, draft, request.id)
@@ -134,48 +143,75 @@ class Run:
         async with self._replay(self._services.routes.channel_name(channel), after) as (reader, _):
             yield reader
 
+    async def _publish(self, route: Route, draft: Draft, correlation_id: str | None) -> None:
+        if self._live is None and self._services.reaches_others and (remote := await self._find()):
+            return await remote.publish(route, draft, correlation_id)
+        live = self._open()
+        seq = await door.publish(live, route, draft, correlation_id)
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        await live.stored(seq)
+
+    async def _cancel(self, reason: str) -> None:
+        await trio.lowlevel.checkpoint()
+        if remote := await self._find():
+            await remote.cancel(reason)
+        else:
+            self.cancel(reason)
+
     @asynccontextmanager
     async def _replay(
-        self, channel: str | None, after: str | None, *, stored_only: bool = False
+        self, channel: str | None, after: str | None, *, for_bridge: bool = False
     ) -> AsyncIterator[tuple[Replay, list[StoredEvent]]]:
-        """Gives the reader, and the run's whole history. With `stored_only`, `after` must be in that."""
+        """Gives the reader, and the run's whole history. For a bridge, `after` must be in that."""
         if after is not None:
             checks.identifier("after", after)
         reader = Replay(self._services.pacing_clock, channel)
-        live = self._live if self.outcome is None else None
-        if live is not None:
-            live.audience = audience = Audience() if live.audience is None else live.audience
-            audience.add(reader)
-            delivered = live.seq if live.writer is None else live.writer.released
-        try:
+        async with AsyncExitStack() as stack:
+            stack.callback(reader.leave)
+            live, missing = None, None
+            try:
+                if remote := await self._find():
+                    live = await stack.enter_async_context(remote.followed_by(reader, holds=for_bridge))
+                elif self._live is not None and self.outcome is None:
+                    live = stack.enter_context(self._live.followed_by(reader, holds=for_bridge))
+            except (RunUnavailableError, UnknownRunError) as error:  # what is stored of it comes first
+                missing = error
             await trio.lowlevel.checkpoint()
-            stored = await self._read()
+            whole = stored = await self._read()
             if live is None:
-                stored = self._whole(stored)
-                reader.finish(None if self.outcome else self._unavailable())
-            whole = stored
+                whole = stored = self._whole(stored)
+                reader.finish(None if self.outcome else missing)
             if after is not None:
-                if stored_only and all(event.meta.event_id != after for event in stored):
+                if for_bridge and all(event.event_id != after for event in stored):
                     raise UnknownRunError(f"Run {self.id!r} has no stored event {after!r}.")
-                stored = following(stored, after, None if live is None else live.token)
+                stored = following(stored, after, live and live[0])
             if live is not None:
-                stored = [event for event in stored if place_of(event.meta.event_id) <= delivered]
+                stored = [event for event in stored if place_of(event.event_id) <= live[1]]
             reader.begin_with(stored, self._services.routes, place_of(after or ""))
             yield reader, whole
-        finally:
-            reader.leave()
-            if live is not None:
-                audience.remove(reader)
+
+    async def _find(self) -> RemoteRun | None:
+        """None if the run is live here or has ended. Then it is no checkpoint."""
+        return None if self._live is not None or self._outcome is not None else await search(self)
+
+    async def _look_here(self) -> bool:
+        """Return whether this plane has the run, or its outcome is known."""
+        registry = self._services.registry
+        # A run that is still starting may yet turn out to repeat the id of the one that is meant.
+        if (starting := registry.live.get(self._key, {}).get(self.id)) and await starting.begun():
+            self._live = starting
+        else:
+            self._outcome = self._outcome or registry.remembered.get((self._key, self.id))
+        return self._live is not None or self._outcome is not None
+
+    def _learn(self, outcome: Outcome) -> None:
+        self._outcome = outcome
 
     async def _read(self) -> list[StoredEvent]:
         """Read the run's history, and learn its outcome if that has one."""
         stored = list(await self._services.store.read_run(self._key, self.id))
         if self._live is None and self._outcome is None and stored and stored[-1].name in RUN_END_NAMES:
-            end = self._services.routes.decode(stored[-1]).payload
-            terminal = end.event if isinstance(end, RunCompleted) else None
-            event = next((event for event in reversed(stored) if event.name == terminal), None)
-            envelope = None if event is None else self._services.routes.decode(event)
-            self._outcome = Outcome(self.id, self.context_id, end, None, envelope, stored[-1])
+            self._outcome = self._services.routes.stored_outcome(stored)
         return stored
 
     def _whole(self, stored: list[StoredEvent]) -> list[StoredEvent]:
@@ -191,14 +227,22 @@ class Run:
         if self.outcome is not None:
             raise ended_error(self.id)
         if self._live is None:
-            raise unknown_run(self._key, self.id)
+            raise self._unknown()
         return self._live
 
-    def _unavailable(self) -> RunUnavailableError:
-        return RunUnavailableError(
-            f"Run {self.id!r} has no end in its history, and this plane is not running it. "
-            "Another plane has it, or its process stopped."
+    def _unknown(self) -> UnknownRunError:
+        return UnknownRunError(
+            f"There is no run {self.id!r} in context {self.context_id!r} here. Check the ids and principal=; "
+            "only start, execute and stream begin a run."
         )
+
+    def _unavailable(self) -> RunUnavailableError:
+        why = (
+            "no plane that is running it answers. Its process has stopped, or is cut off from the transport."
+            if self._services.link
+            else "this plane is not running it. Another plane has it, or its process stopped."
+        )
+        return RunUnavailableError(f"Run {self.id!r} has no end in its history, and {why}")
 
     def __repr__(self) -> str:
         return f"<Run {self.id!r}: {self.outcome.status if self.outcome else 'not ended'}>"
@@ -206,12 +250,9 @@ class Run:
 
 async def attach(services: Services, key: StoreKey, run_id: str) -> Run:
     await trio.lowlevel.checkpoint()
-    # A run that is still starting may yet turn out to repeat the id of the one that is meant.
-    if starting := services.registry.live.get(key, {}).get(checks.identifier("run_id", run_id)):
-        await starting.begun()
-    run = local(services, key, run_id)
-    if run._live is None and run.outcome is None and not await run._read():
-        raise unknown_run(key, run_id)
+    run = Run(services, key, checks.identifier("run_id", run_id), None)
+    if not await run._look_here() and not await run._read():
+        await search(run)
     return run
 
 
@@ -220,10 +261,3 @@ def local(services: Services, key: StoreKey, run_id: str) -> Run:
     registry = services.registry
     known = registry.find(key, checks.identifier("run_id", run_id)) or registry.remembered.get((key, run_id))
     return Run(services, key, run_id, known)
-
-
-def unknown_run(key: StoreKey, run_id: str) -> UnknownRunError:
-    return UnknownRunError(
-        f"There is no run {run_id!r} in context {key.context_id!r} here. Check the ids and principal=; "
-        "only start, execute and stream begin a run."
-    )

@@ -7,6 +7,8 @@ When every task of the run has exited, the holder writes the run-end event.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -24,6 +26,7 @@ from ..stores.interface import duplicate_run
 from ..wiring.routes import Route
 from . import endings
 from .live import LiveRun
+from .readers import Audience, Reader
 
 if TYPE_CHECKING:
     from .feed import Tether
@@ -178,6 +181,21 @@ class HeldRun(LiveRun):
         while self.outcome is None:
             await self._next_milestone()
         return self.outcome
+
+    @contextmanager
+    def followed_by(self, reader: Reader, *, holds: bool) -> Iterator[tuple[str, int]]:
+        """Gives the run's token, and the place after which the reader gets every event.
+
+        A reader that `holds` keeps a bridge's run from being cancelled.
+        """
+        self.audience = audience = self.audience or Audience()
+        audience.add(reader)
+        try:
+            with self.tether.reading() if holds and self.tether else nullcontext():
+                yield self.token, self.seq if self.writer is None else self.writer.released
+        finally:
+            reader.leave()
+            audience.remove(reader)
 
     def result(self) -> Outcome:
         """Once it has been held, for a caller who will raise or log its failure."""

@@ -10,7 +10,7 @@ from typing import Self, Unpack
 from ..agents.resources import ResourceOptions, Resources
 from ..core import checks
 from ..core.codec import MAX_EVENT_BYTES
-from ..core.errors import NetworkWiringError
+from ..core.errors import ArgumentError, NetworkWiringError
 from ..core.limits import LimitOptions, Limits
 from ..core.terminal import TerminalEvent
 from ..folds.cache import FoldCacheOptions
@@ -27,8 +27,9 @@ from ..wiring.routes import Routes
 from ..wiring.setup import MAIN, Binding, Channel, NetworkSetup, Wiring
 from .bridge import BridgeOptions, BridgePlan
 from .cap import Cap
+from .opening import open_plane
 from .options import NetworkOptions, OnAgentError, OnBusy, checked_on_busy, checked_tracer, checked_transport
-from .plane import Plane, open_plane
+from .plane import Plane
 from .services import Services
 
 #: `explore` sets this, so that a network at module level does not carry history from one schedule to the next.
@@ -122,6 +123,8 @@ class AgentNetwork:
         plane_transport = options.transport if transport is None else checked_transport(transport)
         plane_resources = Resources(resources)
         checks.count("capacity", capacity)
+        if options.name is None and getattr(plane_transport, "needs_name", False):
+            raise ArgumentError("Other networks may share this transport, so give AgentNetwork.setup a name=.")
 
         @asynccontextmanager
         async def opened() -> AsyncIterator[Plane]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
@@ -219,17 +218,3 @@ class Plane:
             remembered_runs=len(registry.remembered),
             dropped_events=services.dropped_events,
         )
-
-
-@asynccontextmanager
-async def open_plane(services: Services, limits: Limits) -> AsyncIterator[Plane]:
-    await trio.lowlevel.checkpoint()
-    with ungrouped:
-        async with trio.open_nursery() as nursery:
-            try:
-                yield Plane(services, nursery, limits)
-                await services.registry.close(math.inf, "plane-closed")
-            finally:
-                with trio.CancelScope(shield=True):
-                    await services.registry.close(0, "plane-closed")
-                services.hub.close()

@@ -76,6 +76,9 @@ class Reader:
 
     def take(self) -> Sequence[Envelope[Any] | StoredEvent]:
         """Take a batch of what is buffered, for a caller that wants only its JSON."""
+        return self.take_live()
+
+    def take_live(self) -> list[Envelope[Any]]:
         batch = list(up_to_a_batch(self._buffer))
         for _ in batch:
             self._bytes -= len(self._buffer.popleft().data)

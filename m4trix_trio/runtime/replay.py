@@ -52,7 +52,7 @@ class Replay(Reader):
 
     def take(self) -> Sequence[Envelope[Any] | StoredEvent]:
         if not self._stored:
-            return [live for live in super().take() if live.seq > self._after]
+            return [live for live in self.take_live() if live.seq > self._after]
         batch = list(up_to_a_batch(reversed(self._stored)))
         del self._stored[-len(batch) :]
         return batch

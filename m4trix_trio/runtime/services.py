@@ -2,13 +2,13 @@
 
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 import trio
 
 from ..agents.resources import Resources
 from ..core.codec import Draft
-from ..core.errors import InvocationError
+from ..core.errors import InvocationError, PlaneClosedError
 from ..core.events import outside_spec
 from ..core.scheduling import pacing_clock
 from ..folds.cache import FoldCache
@@ -22,6 +22,7 @@ from .cap import Cap
 from .hub import Hub
 from .options import NetworkOptions
 from .registry import Registry
+from .remote.link import Link
 
 
 class Services:
@@ -41,6 +42,7 @@ class Services:
         self.caps = caps
         self.capacity = capacity
         self.store = store
+        self.transport = transport
         self.store_never_waits = never_waits(store)
         self.resources = resources
         self.thread = threading.get_ident()
@@ -52,6 +54,26 @@ class Services:
         self.hub = Hub(options, routes, transport, self.pacing_clock)
         self.folds = FoldCache(store, options.fold_cache, options.log, self.observer)
         self.dropped_events = 0
+        self.errands: trio.Nursery | None = None
+        self.link: Link | None = None
+
+    @property
+    def reaches_others(self) -> bool:
+        """Whether a run that is not here may yet be reached."""
+        return self.link is not None
+
+    def run_errand(self, errand: Callable[[], Awaitable[None]], what: str) -> None:
+        """For a synchronous call that has to wait. The plane waits for it as it closes."""
+
+        async def run() -> None:
+            try:
+                await errand()
+            except Exception as error:
+                self.options.log.error(f"The plane could not {what}.", error)
+
+        if self.errands is None:
+            raise PlaneClosedError(f"The plane is closed, and cannot {what}. Attach from an open one.")
+        self.errands.start_soon(run, name="m4trix errand")
 
     def lifecycle(self, payload: object) -> tuple[Route, Draft]:
         route = self.routes.lifecycle[type(payload)]

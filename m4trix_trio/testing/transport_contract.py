@@ -1,11 +1,12 @@
 """The transport contract. Each case uses a fresh network name, so one server can serve them all."""
 
 import math
+from typing import Any
 
 import trio
 
 from ..core.envelope import new_id
-from ..transports import Message, Transport
+from ..transports import Message, Relay, Transport
 from .contract import AWKWARD_PAYLOAD, Case, Opener, expect, new_event, run_contract
 
 TRANSPORT_CONTRACT: list[Case[Transport]] = []
@@ -29,9 +30,9 @@ def _case(case: Case[Transport]) -> Case[Transport]:
 
 class _Inbox:
     def __init__(self) -> None:
-        self._send, self._receive = trio.open_memory_channel[Message | Exception](math.inf)
+        self._send, self._receive = trio.open_memory_channel[Any](math.inf)
 
-    def receive(self, message: Message) -> None:
+    def receive(self, message: object) -> None:
         self._send.send_nowait(message)
 
     def fail(self, error: Exception) -> None:
@@ -41,7 +42,7 @@ class _Inbox:
     def unread(self) -> int:
         return self._send.statistics().current_buffer_used
 
-    async def next(self) -> Message:
+    async def next(self) -> Any:
         with trio.move_on_after(_PATIENCE_SECONDS):
             if isinstance(message := await self._receive.receive(), Exception):
                 raise message
@@ -108,6 +109,24 @@ async def a_subscription_gets_only_what_is_published_while_it_is_open(transport:
         _publish(transport, network, "a", 2, _LAST)
         expect([await steady.payloads(), await steady.payloads()], [[1], [2]], "the steady subscription")
         expect(brief.unread, 0, "the messages after leaving")
+
+
+@_case
+async def a_relay_passes_on_to_those_at_the_address_once_and_in_order(transport: Transport) -> None:
+    if not isinstance(transport, Relay):
+        return
+    network, here, there, channel = new_id(), _Inbox(), _Inbox(), _Inbox()
+    sent = [b"", b"\x00\xff", *(b"%d" % n for n in range(500))]
+    async with (
+        transport.listen(network, "a", here),
+        transport.listen(network, "b", there),
+        transport.subscribe(network, "a", channel),
+    ):
+        transport.send(new_id(), "a", b"of another network")
+        for data in sent:
+            transport.send(network, "a", data)
+        expect([await here.next() for _ in sent], sent, "the data")
+        expect([there.unread, channel.unread], [0, 0], "the data elsewhere")
 
 
 @_case

@@ -1,6 +1,7 @@
-"""How events reach the subscribers of other planes."""
+"""How planes hear each other's events, and reach each other's runs."""
 
-from .interface import Listener, Message, Transport
+from .interface import Listener, Message, Relay, Transport
 from .memory import MemoryTransport
+from .opening import open_redis_transport
 
-__all__ = ["Listener", "MemoryTransport", "Message", "Transport"]
+__all__ = ["Listener", "MemoryTransport", "Message", "Relay", "Transport", "open_redis_transport"]

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import msgspec
+from typing_extensions import TypeVar
 
 from ..core.envelope import StoredEvent
 
@@ -20,10 +21,13 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     event: StoredEvent
 
 
-class Listener(Protocol):
+T_contra = TypeVar("T_contra", contravariant=True, default=Message)
+
+
+class Listener(Protocol[T_contra]):
     """Gets a subscription's messages, in the subscriber's Trio thread. Neither method waits or raises."""
 
-    def receive(self, message: Message) -> None:
+    def receive(self, message: T_contra) -> None:
         """Take the next message."""
 
     def fail(self, error: Exception) -> None:
@@ -33,6 +37,9 @@ class Listener(Protocol):
 class Transport(ABC):
     """Carries events between planes. Mailboxes, replies, limits and endings stay in each run's own plane."""
 
+    #: Other programs may share what it runs on, so only a network with a `name` may use it.
+    needs_name = False
+
     @abstractmethod
     def publish(self, message: Message) -> None:
         """Send to the subscribers of each of the event's channels. It buffers, and never waits."""
@@ -40,3 +47,14 @@ class Transport(ABC):
     @abstractmethod
     def subscribe(self, network: str, channel: str, listener: Listener) -> AbstractAsyncContextManager[object]:
         """While the block is open, pass on each later message of this channel once, in its sender's order."""
+
+
+@runtime_checkable
+class Relay(Protocol):
+    """What a transport adds so that a plane can read, publish into and cancel the runs of another."""
+
+    def send(self, network: str, address: str, data: bytes) -> None:
+        """Send to all who listen at an address. It buffers, and never waits."""
+
+    def listen(self, network: str, address: str, listener: Listener[bytes]) -> AbstractAsyncContextManager[object]:
+        """As `Transport.subscribe`, for what is sent to an address."""

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.envelope import Envelope, StoredEvent
-from ..core.errors import ChannelError, EventValidationError
+from ..core.errors import ChannelError, EventValidationError, ReservedEventNameError
 from ..core.events import EventSpec
 from ..core.lifecycle import LIFECYCLE
+from ..core.outcome import Outcome
 from ..core.terminal import TerminalEvent
 from .setup import MAIN, Binding, Channel, Wiring
 
@@ -63,6 +64,7 @@ class Routes:
         self.own = {
             binding: {cls: routes[cls] for cls in binding.agent.emits} for binding, routes in self.emitted.items()
         }
+        self._plain: dict[tuple[str, bool], EventSpec] = {}
         self._checkpoints: dict[str, Route] = {}
         self._outside: dict[tuple[EventSpec, str | tuple[str, ...]], Route] = {}
 
@@ -81,11 +83,20 @@ class Routes:
                     remedy = f"Add {spec.type.__name__} to its .events(), or publish on another channel."
                     message = f'Channel "{each.name}" does not accept "{spec.name}". {remedy}'
                     raise EventValidationError(message, event_name=spec.name, reason="channel")
-            first = self.specs.setdefault(spec.name, spec)
+            first = spec if spec.type is object else self.specs.setdefault(spec.name, spec)
             self._outside[key] = self._route(
                 first if first in self._wired and spec not in self._wired else spec, channels
             )
         return self._outside[key]
+
+    def named(self, name: str, channels: Sequence[str], *, transient: bool = False) -> Route:
+        """`outside`, for an event that comes as JSON. If no class here has its name, its payload stays plain values."""
+        spec = self.specs.get(name) or self._plain.setdefault(
+            (name, transient), EventSpec(object, name, transient=transient)
+        )
+        if spec.reserved:
+            raise ReservedEventNameError(f'"{name}" belongs to the runtime, and cannot be published.')
+        return self.outside(spec, channels)
 
     def checkpoint(self, name: str) -> Route:
         if name not in self._checkpoints:
@@ -101,6 +112,16 @@ class Routes:
     def decode(self, event: StoredEvent) -> Envelope[Any]:
         """An event from history or from another plane. If no class has its name, the payload stays plain JSON."""
         return event.to_envelope(self.specs.get(event.name))
+
+    def outcome(self, end: StoredEvent, terminal: StoredEvent | None) -> Outcome:
+        """The outcome of a run that this plane did not see end."""
+        envelope = None if terminal is None else self.decode(terminal)
+        return Outcome(end.stamp.run_id, end.stamp.context_id, self.decode(end).payload, None, envelope, end)
+
+    def stored_outcome(self, history: Sequence[StoredEvent]) -> Outcome:
+        """The same, from a history that has its end."""
+        terminal = getattr(self.decode(history[-1]).payload, "event", None)
+        return self.outcome(history[-1], next((event for event in reversed(history) if event.name == terminal), None))
 
     def _route(self, spec: EventSpec, channels: Sequence[Channel]) -> Route:
         terminals = tuple(terminal for terminal in self._wiring.terminals if terminal.spec.name == spec.name)

@@ -8,8 +8,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
-import threading
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
 import httpx
 import pytest
@@ -17,6 +16,7 @@ import pytest
 from m4trix_trio.http import expose
 from tests.browser import browser
 from tests.kit import Bag, Work
+from tests.proxy import Proxy
 from tests.test_examples import ENVIRONMENT, ROOT
 
 from .kit import events_in, performing
@@ -86,38 +86,6 @@ def test_the_tcp_bridge_plays_a_game_and_refuses_what_is_not_listed():
         ]
 
 
-@contextmanager
-def cutting_proxy(port, cut_at):
-    """Passes TCP on, but drops the first connection that is sent `cut_at`. Gives its port, and what clients sent."""
-    sent, cut = [], []
-
-    def pump(source, sink, is_reply):
-        with suppress(OSError):
-            while data := source.recv(65536):
-                if not is_reply:
-                    sent.append(data)
-                elif cut_at in data and not cut:
-                    cut.append(data)
-                    break
-                sink.sendall(data)
-        for each in source, sink:
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-        source.close()
-
-    def accept():
-        with suppress(OSError):
-            while True:
-                client, upstream = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-                for arguments in (client, upstream, False), (upstream, client, True):
-                    threading.Thread(target=pump, args=arguments, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield listener.getsockname()[1], sent
-        listener.shutdown(socket.SHUT_RDWR)
-
-
 CHAT = """
 const [text, done] = arguments, form = document.forms[0], button = form.querySelector("button");
 form.text.value = text;
@@ -130,10 +98,11 @@ new MutationObserver(() => button.disabled || done(lines())).observe(button, { a
 def test_the_chat_page_goes_on_through_a_dropped_connection(tmp_path):
     with (
         server("examples/chat.py", 0) as (_, port),
-        cutting_proxy(port, b'"text":"has "') as (proxy_port, sent),
+        Proxy(port) as proxy,
         browser(tmp_path) as page,
     ):
-        page("url", url=f"http://127.0.0.1:{proxy_port}/")
+        proxy.cut_reply_with(b'"text":"has "')
+        page("url", url=f"http://127.0.0.1:{proxy.port}/")
         page("execute/async", script=CHAT, args=["<b>three</b> small words"])
         lines = page("execute/async", script=CHAT, args=["and two"])
         (tmp_path / "chat.png").write_bytes(base64.b64decode(page("screenshot")))
@@ -145,4 +114,4 @@ def test_the_chat_page_goes_on_through_a_dropped_connection(tmp_path):
         "count_words: 2",
         "Message 2 has 2 words.",
     ]
-    assert sum(b"last-event-id" in request.lower() for request in sent) == 1
+    assert sum(b"last-event-id" in request.lower() for request in proxy.sent) == 1

@@ -1,0 +1,1 @@
+"""Reaching the runs of other planes, over a `Relay`."""

@@ -1,0 +1,55 @@
+"""Finding out where a run is, when this plane does not have it.
+
+Nothing records which plane has a run, so nothing can be out of date: the planes are asked. History is read between
+the askings, since the run may end meanwhile.
+"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+import trio
+
+from .remote.caller import RemoteRun
+from .remote.link import BEAT_SECONDS, EVERYONE, SILENT_BEATS, Call, Link
+from .remote.messages import Locate
+
+if TYPE_CHECKING:
+    from .handle import Run
+
+ROUND_SECONDS = 0.25
+
+
+async def search(run: Run) -> RemoteRun | None:
+    """Return the run on another plane, or None once `run` is live here or has its outcome.
+
+    Raises `UnknownRunError` or `RunUnavailableError`.
+    """
+    services, question = run._services, Locate(run._key, run.id)
+    link = services.link
+    deadline = trio.current_time() + (SILENT_BEATS * BEAT_SECONDS if link else 0)
+    with link.call(question, None) if link else nullcontext() as call:
+        owner = link and call and await _ask(link, call, link.owners.pop((run._key, run.id), None))
+        while not owner:
+            stored = await run._read()
+            if await run._look_here():
+                return None
+            owner = link and call and await _ask(link, call, EVERYONE)
+            if not owner and not stored:
+                raise run._unknown()
+            if not owner and trio.current_time() >= deadline:
+                raise run._unavailable()
+    assert link is not None
+    link.found(question, owner)
+    return RemoteRun(link, services.routes, owner, run._key, run.id, run._learn)
+
+
+async def _ask(link: Link, call: Call, address: str | None) -> str | None:
+    """The call stays open between rounds, so a slow answer still counts."""
+    if address is not None:
+        with trio.move_on_after(ROUND_SECONDS):
+            await link.ready.wait()
+            link.ask(call, address)
+            await call.answer()
+    return call.peer

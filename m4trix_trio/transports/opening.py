@@ -1,0 +1,18 @@
+"""Opening the Redis transport. Its driver is imported only then."""
+
+from contextlib import AbstractAsyncContextManager
+
+from ..core import checks
+from .interface import Transport
+
+
+def open_redis_transport(url: str) -> AbstractAsyncContextManager[Transport]:
+    """Join the planes of all servers that use this Redis, version 6.2 or later. It needs the `redis` extra.
+
+    It raises `TransportError` if Redis cannot be reached now. After that it reconnects by itself.
+    """
+    from .redis.transport import open_transport
+
+    if not isinstance(url, str):
+        raise checks.refuse("url", "a string", type(url))
+    return open_transport(url)

@@ -1,0 +1,1 @@
+"""The transport on Redis Streams. Importing it needs the `redis` extra."""

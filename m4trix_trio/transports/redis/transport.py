@@ -1,0 +1,78 @@
+"""Channels and addresses as topics, and the life of the tasks that serve them."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+import msgspec
+import trio
+
+from ...core.errors import TransportError
+from ...core.scheduling import ungrouped
+from ...observe.log import DEFAULT_LOGGER, Log
+from ..interface import Listener, Message, Transport
+from .connection import Server
+from .receiver import Receiver
+from .sender import Sender
+
+CLOSE_SECONDS = 2
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_messages = msgspec.msgpack.Decoder(list[Message]).decode
+_decode_bytes = msgspec.msgpack.Decoder(list[bytes]).decode
+
+
+class RedisTransport(Transport):
+    needs_name = True
+
+    def __init__(self, sender: Sender, receiver: Receiver) -> None:
+        self._sender = sender
+        self._receiver = receiver
+        self.closed = False
+
+    def publish(self, message: Message) -> None:
+        data = _encode(message)
+        for channel in message.event.channels:
+            self._sender.send(self._topic(message.network, "channel", channel), data)
+
+    def subscribe(self, network: str, channel: str, listener: Listener[Message]) -> AbstractAsyncContextManager[None]:
+        return self._receiver.subscribe(self._topic(network, "channel", channel), _decode_messages, listener)
+
+    def send(self, network: str, address: str, data: bytes) -> None:
+        self._sender.send(self._topic(network, "address", address), _encode(data))
+
+    def listen(self, network: str, address: str, listener: Listener[bytes]) -> AbstractAsyncContextManager[None]:
+        return self._receiver.subscribe(self._topic(network, "address", address), _decode_bytes, listener)
+
+    def _topic(self, network: str, kind: str, name: str) -> str:
+        if self.closed:
+            raise TransportError("The transport is closed. Open the plane inside its `async with` block.")
+        return f"{len(network)}:{network}:{kind}:{name}"
+
+
+@asynccontextmanager
+async def open_transport(url: str) -> AsyncIterator[Transport]:
+    server = Server(url)
+    if error := await server.use(lambda client: server.script(client, "look", [])):
+        raise error
+    transport = RedisTransport(sender := Sender(server), receiver := Receiver(server))
+    # Shielded, because a cancelled plane still has run ends to tell.
+    sending, receiving = trio.CancelScope(shield=True), trio.CancelScope(shield=True)
+
+    async def serve(scope: trio.CancelScope, half: Sender | Receiver) -> None:
+        with scope:
+            await server.keep_using(half.serve)
+
+    with ungrouped:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(serve, sending, sender, name="m4trix redis sender")
+            nursery.start_soon(serve, receiving, receiver, name="m4trix redis receiver")
+            try:
+                yield transport
+            finally:
+                transport.closed = True
+                sender.close()
+                receiver.close()
+                sending.relative_deadline = 0 if sender.done else CLOSE_SECONDS
+                receiving.cancel()
+    if not sender.done:
+        Log(DEFAULT_LOGGER).warning(f"{server} did not take the last events, so other planes will miss them.")

@@ -1,0 +1,83 @@
+"""A TCP proxy on loopback that cuts or stalls connections."""
+
+import socket
+import threading
+from contextlib import suppress
+
+
+class Proxy:
+    def __init__(self, port):
+        self._target = port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets = set()
+        self._replies_with, self._requests_with = [], []
+        self.port = self._listener.getsockname()[1]
+        #: What clients sent.
+        self.sent = []
+        self.cuts = 0
+        #: While it is cleared, nothing passes.
+        self.flowing = threading.Event()
+        self.flowing.set()
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *raised):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.cut_all()
+        self.flowing.set()
+
+    def instead_of(self, url):
+        return url.replace(f":{self._target}", f":{self.port}")
+
+    def cut_reply_with(self, text):
+        """Drop the next connection whose server sends this, before the client gets it."""
+        self._replies_with.append(text)
+
+    def cut_reply_to(self, text):
+        """Let the server act on the next request with this, and drop the connection in place of the reply."""
+        self._requests_with.append(text)
+
+    def cut_all(self):
+        self._cut(*self._sockets)
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, upstream, doomed = self._listener.accept()[0], socket.socket(), threading.Event()
+                if upstream.connect_ex(("127.0.0.1", self._target)):
+                    client.close()
+                    upstream.close()
+                    continue
+                for ends in (client, upstream, False), (upstream, client, True):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self._sockets.add(ends[0])
+                    threading.Thread(target=self._pump, args=(*ends, doomed), daemon=True).start()
+
+    def _pump(self, source, sink, is_reply, doomed):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                self.flowing.wait()
+                if not is_reply:
+                    self.sent.append(data)
+                    if _takes(self._requests_with, data):
+                        doomed.set()
+                elif doomed.is_set() or _takes(self._replies_with, data):
+                    self.cuts += 1
+                    break
+                sink.sendall(data)
+        self._cut(source, sink)
+        self._sockets.discard(source)
+        source.close()
+
+    def _cut(self, *sockets):
+        for each in sockets:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+
+def _takes(texts, data):
+    with suppress(IndexError):
+        return texts[0] in data and bool(texts.pop(0))
