@@ -76,6 +76,8 @@ ROWS = {
     "token-stream": Row("token-stream", 100_000, "tokens/s", 0.7),
     "parked-runs": Row("parked-runs", 5_000, "bytes/run", 0.65, figure="bytes_per_run"),
     "sqlite-runs": Row("sqlite-runs", 500, "runs/s", 10, (LANGGRAPH,)),
+    "sqlite-runs-recover": Row("sqlite-runs", 500, "runs/s", 8, (LANGGRAPH,), Driver(OURS.name, OURS.file, "recover")),
+    "take-over": Row("take-over", 10_000, "runs/s", 10 / 12, (Driver("ours at 1,000", OURS.file, n=1_000),)),
     "postgres-runs": Row(
         "postgres-runs", 1_000, "runs/s", 8, (LANGGRAPH, Driver("LangGraph (pool)", LANGGRAPH.file, "pool"))
     ),

@@ -183,10 +183,43 @@ async def many_runs(n: int, meter: Meter) -> None:
 async def sqlite_runs(n: int, meter: Meter) -> None:
     """Each of a run's five events is committed, with synchronous=FULL, before anything acts on it."""
     with TemporaryDirectory() as folder:
-        async with open_sqlite_store(Path(folder, "runs.db")) as store, chain().run(store=store) as plane:
-            await time_runs(plane, n, meter)
+        async with open_sqlite_store(Path(folder, "runs.db")) as store:
+            async with chain(name="chain").run(store=store, recover=VARIANT == "recover") as plane:
+                await time_runs(plane, n, meter)
         with closing(sqlite3.connect(Path(folder, "runs.db"))) as db:
             assert db.execute("SELECT count(*) FROM events").fetchone() == (5 * n,)
+
+
+async def take_over(n: int, meter: Meter) -> None:
+    """From opening a plane until it has finished n runs that another left in the middle of an invocation."""
+    finished = 0
+
+    @agent
+    async def worker(ctx: Context[Begin, Ping | Done]) -> None:
+        nonlocal finished
+        ctx.emit(Ping(0, TEXT, True))
+        if ctx.attempt == 1:
+            await trio.sleep_forever()
+        finished += 1
+        ctx.emit(Done(0, TEXT, True))
+
+    async def lane() -> None:
+        for i in pending:
+            await plane.start(Begin(i, TEXT, True))
+
+    network, pending = network_of(worker, name="take-over"), iter(range(n))
+    with TemporaryDirectory() as folder:
+        async with open_sqlite_store(Path(folder, "runs.db")) as store:
+            async with network.run(store=store, recover=True) as plane:
+                async with trio.open_nursery() as nursery:
+                    for _ in range(IN_FLIGHT):
+                        nursery.start_soon(lane)
+                await plane.drain(0)
+            with meter.time(n):
+                async with network.run(store=store, recover=True):
+                    pass
+        with closing(sqlite3.connect(Path(folder, "runs.db"))) as db:
+            assert (finished, *db.execute("SELECT count(*) FROM events").fetchone()) == (n, 4 * n)
 
 
 async def postgres_runs(n: int, meter: Meter) -> None:
@@ -352,6 +385,7 @@ if __name__ == "__main__":
             "token-stream": token_stream,
             "parked-runs": parked_runs,
             "sqlite-runs": sqlite_runs,
+            "take-over": take_over,
             "postgres-runs": postgres_runs,
             "resume-session": resume_session,
             "long-chat": long_chat,

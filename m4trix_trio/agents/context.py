@@ -1,5 +1,6 @@
 """What an invocation has, and what it can do."""
 
+import hashlib
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from threading import get_ident
@@ -73,6 +74,16 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
     def tools(self) -> Toolbox:
         """The tools that the agent declares."""
         return Toolbox(self, self._host)
+
+    @property
+    def attempt(self) -> int:
+        """1, and one more each time that the run was recovered while this invocation may have been under way."""
+        return self._host.attempt
+
+    @property
+    def idempotency_key(self) -> str:
+        """32 hex digits that only this invocation has, and has in every attempt. Give it to what has side effects."""
+        return hashlib.sha256(f"{self.trigger.meta.event_id} {self._host.agent.id}".encode()).hexdigest()[:32]
 
     def resource(self, resource_type: TypeForm[T]) -> T:
         """Return the live object of this type that the plane was given."""

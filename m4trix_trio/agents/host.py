@@ -71,6 +71,9 @@ class Host(FoldSource, Protocol):
         """The context of the invocation in progress."""
 
     @property
+    def attempt(self) -> int: ...
+
+    @property
     def principal(self) -> Principal | None: ...
 
     @property

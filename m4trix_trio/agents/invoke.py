@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 class SoloRun:
     cannot_compact = "outside a network there is no store for its checkpoint"
     trace = None
+    attempt = 1
 
     def __init__(
         self,

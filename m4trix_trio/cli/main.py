@@ -7,6 +7,7 @@ import re
 import secrets
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -195,15 +196,17 @@ def graph(target: str) -> None:
 @click.option(
     "--redis", metavar="URL", envvar="M4TRIX_REDIS", help="Joins it to other servers. By default M4TRIX_REDIS."
 )
+@click.option("--recover", is_flag=True, help="Finish the runs of servers that died, and hand over this one's.")
+@click.option("--lease", type=float, default=10.0, show_default=True, help="Seconds of silence before runs are taken.")
 @db_option
-def serve(target: str, host: str, port: int, grace: float, redis: str | None, db: Database) -> None:
+def serve(target: str, host: str, port: int, grace: float, redis: str | None, db: Database, **recovery: Any) -> None:
     """Serve a network, or what expose returns. History is in --db, unless the network has a store of its own."""
     from . import serve as serving
 
     logger = logging.getLogger("m4trix_trio")
     logger.handlers.clear()  # a server's log keeps its tracebacks
     app = serving.app_for(load(target))
-    trio.run(serving.serve, app, serving.listen(host, port), db, redis, grace)
+    trio.run(partial(serving.serve, app, serving.listen(host, port), db, redis, grace, **recovery))
 
 
 class _OneLine(logging.Handler):

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 from contextlib import nullcontext
+from typing import Any
 
 import click
 import trio
@@ -57,7 +58,9 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def serve(app: ExposedNetwork, listener: socket.socket, db: Database, redis: str | None, grace: float) -> None:
+async def serve(
+    app: ExposedNetwork, listener: socket.socket, db: Database, redis: str | None, grace: float, **options: Any
+) -> None:
     host, port = listener.getsockname()[:2]
     config = hypercorn.Config()
     config.bind, config.backlog, config.graceful_timeout = [f"fd://{listener.detach()}"], 2048, grace
@@ -73,7 +76,7 @@ async def serve(app: ExposedNetwork, listener: socket.socket, db: Database, redi
             async with (
                 nullcontext() if app.network.has_own_store else db.open() as store,
                 open_redis_transport(redis) if redis else nullcontext() as transport,
-                app.open(store=store, transport=transport) as plane,
+                app.open(store=store, transport=transport, **options) as plane,
             ):
                 await nursery.start(run_server)
                 note(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")

@@ -212,6 +212,10 @@ class RunTimeoutError(M4trixError):
     """A run reached its `idle_timeout` or `max_duration`."""
 
 
+class CrashLoopError(M4trixError):
+    """A run may be what keeps taking its process down, so it was failed instead of recovered."""
+
+
 class ReplyTimeoutError(M4trixError):
     """A request got no reply within `timeout` seconds."""
 
@@ -251,6 +255,10 @@ class UnknownRunError(M4trixError, LookupError):
 
 class RunUnavailableError(M4trixError):
     """The run existed, but this plane cannot give the rest of it."""
+
+
+class RunHandedOverError(M4trixError):
+    """The run has not ended, but has left this plane for another to recover. Attach to it there."""
 
 
 class DuplicateRunError(M4trixError):

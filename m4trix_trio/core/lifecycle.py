@@ -8,7 +8,9 @@ from .errors import LimitName
 from .events import declare, spec_of
 from .usage import Usage
 
-FailureKind = Literal["agent-error", "invalid-emit", "limit-exceeded", "idle-timeout", "max-duration", "store-error"]
+FailureKind = Literal[
+    "agent-error", "invalid-emit", "limit-exceeded", "idle-timeout", "max-duration", "store-error", "crash-loop"
+]
 
 
 class _Payload(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):

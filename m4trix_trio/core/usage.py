@@ -50,12 +50,19 @@ class Usage(ModelUsage, frozen=True):
 
     by_model: dict[str, ModelUsage] = {}
 
-    def adding(self, report: ModelUsage, model: str | None) -> "Usage":
-        """These totals with one more report."""
-        by_model = dict(self.by_model)
-        if model is not None:
-            by_model[model] = by_model.get(model, ModelUsage()).plus(report)
-        return Usage(*msgspec.structs.astuple(self.plus(report)), by_model)  # type: ignore[call-arg]
+    @classmethod
+    def of(cls, report: ModelUsage, model: str | None) -> "Usage":
+        """The totals of one report."""
+        return cls(*msgspec.structs.astuple(report), {} if model is None else {model: report})  # type: ignore[call-arg]
+
+    def merged(self, earlier: "Usage | None") -> "Usage":
+        """These totals, added to earlier ones."""
+        if earlier is None:
+            return self
+        by_model = dict(earlier.by_model)
+        for model, share in self.by_model.items():
+            by_model[model] = by_model.get(model, ModelUsage()).plus(share)
+        return Usage(*msgspec.structs.astuple(earlier.plus(self)), by_model)  # type: ignore[call-arg]
 
 
 #: Sums of figures below this stay finite, and exact in every JSON reader for a long while.

@@ -21,8 +21,6 @@ from m4trix_trio import (
     StoreError,
     event_name,
 )
-from m4trix_trio.stores import Store
-from m4trix_trio.transports import Transport
 
 from .endpoint import Endpoint, OnRequest
 from .exchange import Exchange
@@ -58,8 +56,11 @@ class ExposedNetwork:
         self._endpoint = endpoint_for(plane) if isinstance(plane, Plane) else None
 
     @asynccontextmanager
-    async def open(self, *, store: Store | None = None, transport: Transport | None = None) -> AsyncIterator[Plane]:
-        """Open the resources and a plane, and serve from it in the block. Leaving cancels what still runs."""
+    async def open(self, **options: Any) -> AsyncIterator[Plane]:
+        """Open the resources and a plane, and serve from it in the block. Leaving drains it at once.
+
+        The options are those of `network.run`, such as `store`, `transport` and `recover`.
+        """
         if self._plane is not None:
             raise ArgumentError("This app has a plane already.")
         async with AsyncExitStack() as stack:
@@ -68,7 +69,7 @@ class ExposedNetwork:
                 manager = manager()
             resources = None if manager is None else await stack.enter_async_context(manager)
             self._plane = plane = await stack.enter_async_context(
-                self.network.run(store=store, transport=transport, resources=resources or ())
+                self.network.run(**{"resources": resources or (), **options})
             )
             try:
                 self._endpoint = self._endpoint_for(plane)

@@ -37,6 +37,8 @@ async def arrive(
 
     run = HeldRun(services, context_id, run_id, principal, limits, start, fence)
     try:
+        if services.keeper is not None and fence is None:
+            services.keeper.enrol(run)
         await _line_up(run, on_busy, start[0].durable)
     except BaseException:
         run.end(endings.cancelled("caller-cancelled"))

@@ -25,7 +25,6 @@ from . import endings
 from .arrival import arrive, raise_for_false_start
 from .feed import Feed, Tether
 from .handle import Run
-from .holder import HeldRun
 from .options import RunOptions
 from .readers import Reader
 from .services import Services
@@ -120,7 +119,7 @@ class Bridge:
             raise
         reader = Reader(self._services.pacing_clock, self._plan.channel)
         live.tether = Tether(live, self._plan.window, self._nursery)
-        self._nursery.start_soon(self._hold, live, name="m4trix run")
+        live.put_in(self._nursery, self._count_out)
         with live.followed_by(reader, holds=True):
             try:
                 if not await live.begun():
@@ -172,8 +171,5 @@ class Bridge:
         if not self._plan.sends:
             raise ChannelError(f'Channel "{self._plan.channel}" has only inbound proxies, so nothing may read it.')
 
-    async def _hold(self, live: HeldRun) -> None:
-        try:
-            await live.hold_in_plane()
-        finally:
-            self._runs -= 1
+    def _count_out(self) -> None:
+        self._runs -= 1

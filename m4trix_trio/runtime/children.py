@@ -14,9 +14,11 @@ import trio
 from ..core import checks
 from ..core.errors import ConcurrencyDeadlockError
 from ..core.outcome import Outcome
+from ..core.usage import Usage
 from ..wiring.setup import MAIN
 
 if TYPE_CHECKING:
+    from .holder import HeldRun
     from .live import LiveRun
     from .worker import Worker
 
@@ -38,7 +40,8 @@ class Child:
         cause = caller.new_stamp(None)
         if breach := parent.rules.check_depth(name, cause.depth):
             raise parent.breach(breach)
-        run = parent.new_child(caller, self._context_id, self._limits, self._start)
+        if isinstance(run := await self._find_or_make(), Outcome):
+            return run
         parent.services.registry.arrive(run, "parallel")
         if breach := run.rules.check_depth(name, cause.depth):
             run.end(breach)
@@ -48,6 +51,16 @@ class Child:
         if log_failure:
             run.log_failure()
         return outcome
+
+    async def _find_or_make(self) -> HeldRun | Outcome:
+        return self._caller.run.new_child(self._caller, self._context_id, None, self._limits, self._start)
+
+
+def charge_callers(caller: Worker | None, usage: Usage | None) -> None:
+    """What a child uses counts in each of its ancestors."""
+    if caller is not None and usage is not None:
+        for each in caller, *callers_of(caller.run):
+            each.charge_for_child(usage)
 
 
 def callers_of(run: LiveRun) -> Iterator[Worker]:

@@ -8,7 +8,14 @@ import msgspec
 from ..core import checks
 from ..core.codec import public_path
 from ..core.envelope import Envelope
-from ..core.errors import EmitValidationError, LimitName, RunLimitExceededError, RunTimeoutError
+from ..core.errors import (
+    CrashLoopError,
+    EmitValidationError,
+    LimitName,
+    RunHandedOverError,
+    RunLimitExceededError,
+    RunTimeoutError,
+)
 from ..core.lifecycle import ErrorInfo, FailureKind, RunCancelled, RunCompleted, RunEnd, RunFailed
 
 _OPTIONS = {"depth": "max_depth", "events": "max_events", "tokens": "max_tokens", "cost": "max_cost_usd"}
@@ -26,6 +33,10 @@ class Ending(msgspec.Struct, frozen=True):
         return type(self.payload) is RunCompleted
 
     @property
+    def hands_over(self) -> bool:
+        return self.lost_events and self.is_cancellation
+
+    @property
     def is_cancellation(self) -> bool:
         return type(self.payload) is RunCancelled
 
@@ -40,6 +51,17 @@ def completed_by(agent_id: str) -> Ending:
 
 def cancelled(reason: str) -> Ending:
     return Ending(RunCancelled(reason))
+
+
+def handed_over(run_id: str) -> Ending:
+    """No end at all: the run only stops here."""
+    message = f"Run {run_id!r} has left this plane, and goes on in one that recovers it. Attach to it there."
+    return Ending(RunCancelled("handed-over"), RunHandedOverError(message), lost_events=True)
+
+
+def crash_loop(times: int) -> Ending:
+    message = f"Its process died {times} times while an agent was at work in it, so it is not run again."
+    return _openly(CrashLoopError(message), "crash-loop")
 
 
 def public_info(error: Exception) -> ErrorInfo:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import trio
 from typing_extensions import TypeForm
@@ -14,7 +14,7 @@ from ..agents.host import REPLY_TIMEOUT, Expectation
 from ..core import checks
 from ..core.codec import Draft
 from ..core.envelope import Envelope, StoredEvent, place_of
-from ..core.errors import ArgumentError, RunUnavailableError, UnknownRunError
+from ..core.errors import ArgumentError, RunHandedOverError, RunUnavailableError, UnknownRunError
 from ..core.events import outside_spec
 from ..core.lifecycle import RUN_END_NAMES
 from ..core.outcome import Outcome
@@ -59,7 +59,9 @@ class Run:
     @property
     def outcome(self) -> Outcome | None:
         """How the run ended; None until its end is written."""
-        return self._live.outcome if self._live else self._outcome
+        if self._live is None:
+            return self._outcome
+        return None if self._live.handed_over else self._live.outcome
 
     def cancel(self, reason: str = "cancelled") -> None:
         """End the run as cancelled, unless it has ended. The reason is public.
@@ -77,15 +79,18 @@ class Run:
             self._services.run_errand(partial(self._cancel, checks.encodable(reason)), f"cancel run {self.id!r}")
 
     async def wait(self) -> Outcome:
-        """Return the outcome, whatever it is. Cancelling the wait leaves the run alone."""
+        """Return the outcome, whatever it is. Cancelling the wait leaves the run alone.
+
+        Raises `RunHandedOverError` if the run is left for another plane to recover.
+        """
         if self._live is None or self._live.outcome is not None:
             await trio.lowlevel.checkpoint()
-        if remote := await self._find():
-            await remote.wait()
-        elif self._live is not None:
+        while remote := await self._find(patient=True):
+            with suppress(RunUnavailableError) if self._services.keeper else nullcontext():  # its heir is looked for
+                await remote.wait()
+        if self._live is not None:
             await self._live.finished()
-        assert self.outcome is not None
-        return self.outcome
+        return self.outcome or self._raise_handed_over()
 
     async def publish(self, payload: object, *, channel: Channels = MAIN, correlation_id: str | None = None) -> None:
         """Publish an event into the run, when its mailboxes have room, and return once it is stored.
@@ -174,7 +179,11 @@ class Run:
                     live = await stack.enter_async_context(remote.followed_by(reader, holds=for_bridge))
                 elif self._live is not None and self.outcome is None:
                     live = stack.enter_context(self._live.followed_by(reader, holds=for_bridge))
-            except (RunUnavailableError, UnknownRunError) as error:  # what is stored of it comes first
+            except (
+                RunUnavailableError,
+                RunHandedOverError,
+                UnknownRunError,
+            ) as error:  # what is stored of it comes first
                 missing = error
             await trio.lowlevel.checkpoint()
             whole = stored = await self._read()
@@ -190,9 +199,16 @@ class Run:
             reader.begin_with(stored, self._services.routes, place_of(after or ""))
             yield reader, whole
 
-    async def _find(self) -> RemoteRun | None:
+    async def _find(self, *, patient: bool = False) -> RemoteRun | None:
         """None if the run is live here or has ended. Then it is no checkpoint."""
-        return None if self._live is not None or self._outcome is not None else await search(self)
+        remote = None if self._live is not None or self._outcome is not None else await search(self, patient=patient)
+        if self._live is not None and self._live.handed_over and self._live.outcome is not None:
+            self._raise_handed_over()
+        return remote
+
+    def _raise_handed_over(self) -> NoReturn:
+        assert self._live is not None
+        raise self._live.ended_error()
 
     async def _look_here(self) -> bool:
         """Return whether this plane has the run, or its outcome is known."""

@@ -7,7 +7,7 @@ When every task of the run has exited, the holder writes the run-end event.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from trio.lowlevel import enable_ki_protection
 
 from ..core.codec import Draft
 from ..core.envelope import Meta, new_id
+from ..core.lifecycle import RunEnd
 from ..core.limits import Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
@@ -25,6 +26,7 @@ from ..stores import StoreKey
 from ..stores.interface import duplicate_run
 from ..wiring.routes import Route
 from . import endings
+from .endings import Ending
 from .live import LiveRun
 from .readers import Audience, Reader
 
@@ -47,20 +49,22 @@ class HeldRun(LiveRun):
         run_id: str | None,
         principal: Principal | None,
         limits: Limits,
-        start: tuple[Route, Draft],
+        start: tuple[Route, Draft] | None,
         fence: Fence | None,
         caller: Worker | None = None,
     ) -> None:
         key, store = StoreKey.of(new_id() if context_id is None else context_id, principal), services.store
         self.context_hold = store.hold(key, named=context_id is not None) if hasattr(store, "hold") else None
         super().__init__(services, key, run_id, principal, limits, self.context_hold, fence, caller)
-        self._start: tuple[Route, Draft] | None = start
+        self._start = start
         #: What cancels it when its remote readers have all gone, if a bridge started it.
         self.tether: Tether | None = None
         self._milestone: trio.Event | None = None
 
-    def new_child(self, caller: Worker, context_id: str | None, limits: Limits, start: tuple[Route, Draft]) -> HeldRun:
-        return HeldRun(self.services, context_id, None, self.principal, limits, start, self.fence, caller)
+    def new_child(
+        self, caller: Worker, context_id: str | None, run_id: str | None, limits: Limits, start: tuple[Route, Draft]
+    ) -> HeldRun:
+        return HeldRun(self.services, context_id, run_id, self.principal, limits, start, self.fence, caller)
 
     @property
     def id_is_used(self) -> bool:
@@ -89,7 +93,7 @@ class HeldRun(LiveRun):
                             if self.writer is not None:
                                 await self.writer.wait(self.seq)
                         except BaseException:
-                            self.end(endings.cancelled(if_cancelled))
+                            self.end(self._for_cancellation())
                             raise
             returns = True
         finally:
@@ -100,21 +104,30 @@ class HeldRun(LiveRun):
     def _begin(self, cause: Meta | None) -> None:
         assert self._start is not None
         (route, draft), self._start = self._start, None
-        self._expires = self.services.clock() + self.rules.limits.max_duration
-        if (observer := self.services.observer) is not None:
-            parent = self.caller.run.trace if self.caller else None
-            self.trace = observer.start_run(self.id, self.key.context_id, self._principal_id, route.name, parent)
-            self._append = self._append and self.trace.timed(self._append)
+        self._set_out(route.name, self.rules.limits.max_duration)
         stamp = self.stamp(None) if cause is None else self.stamp(None, cause.depth, cause.causation_id)
         self.admit_from_outside(route, draft, stamp)
         self._reach_milestone()
+
+    def _set_out(self, start_name: str, duration: float) -> None:
+        self.expires = self.services.clock() + duration
+        if (observer := self.services.observer) is not None:
+            parent = self.caller.run.trace if self.caller else None
+            self.trace = observer.start_run(self.id, self.key.context_id, self._principal_id, start_name, parent)
+            self._append = self._append and self.trace.timed(self._append)
+
+    def _for_cancellation(self) -> Ending:
+        """A recoverable run in the plane is shielded, so only the likes of `KeyboardInterrupt` bring it here."""
+        if self.journal is not None and self.journal.in_plane and self.rules.ending is None:
+            return endings.handed_over(self.id)
+        return endings.cancelled(self._if_cancelled)
 
     def _cancelled(self) -> None:
         """The holder's nursery was cancelled, from outside or by its own deadline."""
         limits = self.rules.limits
         if self.services.clock() < self._deadline:
-            ending = endings.cancelled(self._if_cancelled)
-        elif self._deadline == self._expires:
+            ending = self._for_cancellation()
+        elif self._deadline == self.expires:
             ending = endings.max_duration(limits.max_duration)
         else:
             lacks = [lack for worker in self.workers.values() if worker.memo and (lack := worker.memo.lacking())]
@@ -126,11 +139,13 @@ class HeldRun(LiveRun):
         """Every task of the run has exited: write its end. A run that admitted nothing leaves nothing."""
         ending = self.rules.ending
         assert ending is not None
+        if self.journal is not None and not ending.hands_over:
+            self.journal.cancel_orphans(self)
         payload = ending.payload
         if self.rules.usage is not None:
             payload = msgspec.structs.replace(payload, usage=self.rules.usage)
-        if not self.seq or self.refusal is not None:
-            self._leave(Outcome(self.id, self._context_id, payload, ending.error))
+        if not self.seq or self.refusal is not None or ending.hands_over:
+            self._leave_without_end(payload)
             return
         route, draft = self.services.lifecycle(payload)
         envelope = self.preview(route, draft, None)
@@ -138,11 +153,21 @@ class HeldRun(LiveRun):
         try:
             if self._append is not None:
                 self._append(event)
-            elif self.writer is not None and self.writer.may_write_end:
+            elif self.writer is not None:
                 await self.writer.write_end(event)
         finally:
-            self.deliver(route, envelope)
-            self._leave(Outcome(self.id, self._context_id, payload, ending.error, ending.event, event))
+            if self.rules.ending is not ending:
+                self._leave_without_end(payload)
+            else:
+                self.deliver(route, envelope)
+                self._leave(Outcome(self.id, self._context_id, payload, ending.error, ending.event, event))
+
+    def _leave_without_end(self, payload: RunEnd) -> None:
+        if self.journal is not None and self.handed_over:
+            self.refusal = self.error
+            if self.caller is None:
+                self.journal.keeper.owe_release(self.journal.claim)
+        self._leave(Outcome(self.id, self._context_id, payload, self.error))
 
     def _leave(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -157,7 +182,9 @@ class HeldRun(LiveRun):
                 reader.finish(self.refusal)
         if self.trace is not None:
             self.trace.end(outcome, self.rules.events)
-        self.tether = self.spared = self.caller = self.folds = self.trace = self.context_hold = self._append = None
+        self.tether = self.spared = self.caller = self.folds = self.trace = self.context_hold = self._append = (
+            self.journal
+        ) = None
         self._reach_milestone()
 
     def log_failure(self) -> None:
@@ -204,9 +231,20 @@ class HeldRun(LiveRun):
         assert self.outcome is not None
         return self.outcome
 
-    async def hold_in_plane(self) -> None:
-        """Hold the run for no caller, as a task of its plane."""
-        await self.hold("plane-closed")
+    def put_in(self, nursery: trio.Nursery, then: Callable[[], None] | None = None) -> None:
+        """Have the run held for no caller, by a task of its plane."""
+        if self.journal is not None:
+            self.journal.in_plane = True
+        nursery.start_soon(self._hold_in_plane, then, name="m4trix run")
+
+    async def _hold_in_plane(self, then: Callable[[], None] | None) -> None:
+        """The plane stops a recoverable run itself, so that its children know a handover from a cancellation."""
+        try:
+            with nullcontext() if self.journal is None else trio.CancelScope(shield=True):
+                await self.hold("plane-closed")
+        finally:
+            if then is not None:
+                then()
         self.log_failure()
 
     def _reach_milestone(self) -> None:

@@ -18,15 +18,17 @@ from trio.lowlevel import enable_ki_protection
 
 from ..core.codec import Draft
 from ..core.envelope import Envelope, Meta, new_id
-from ..core.errors import ContextExpiredError, DuplicateRunError, RunEndedError
+from ..core.errors import ContextExpiredError, DuplicateRunError, FencedError, RunEndedError, RunHandedOverError
 from ..core.limits import Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
 from ..core.scheduling import Alarm
+from ..core.usage import Usage
 from ..stores import ContextHold, StoreKey
 from ..wiring.routes import Route
 from ..wiring.setup import Binding
 from . import endings
+from .children import callers_of
 from .endings import Ending
 from .observed import ObservedWorker
 from .readers import Audience
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from ..observe.observer import RunTrace
     from .door import Door
     from .fence import Fence
+    from .recovery.journal import Journal
     from .replies import Request
     from .services import Services
     from .stream import RunStream
@@ -51,7 +54,6 @@ class LiveRun:
         "_context",
         "_context_id",
         "_deadline",
-        "_expires",
         "_hub",
         "_last_name",
         "_principal_id",
@@ -61,9 +63,11 @@ class LiveRun:
         "busy",
         "caller",
         "door",
+        "expires",
         "fence",
         "folds",
         "id",
+        "journal",
         "key",
         "nursery",
         "outcome",
@@ -124,6 +128,8 @@ class LiveRun:
         self.fence = fence
         own_fence = fence if fence is not None and fence.key == key else None
         direct = hold is not None and services.store_never_waits and own_fence is None
+        #: Its side of its record, if it can be recovered.
+        self.journal: Journal | None = None
         self.writer = None if direct else Writer(self, own_fence)
         self._append = hold.append_nowait if hold is not None and self.writer is None else None
         self._hub = services.hub
@@ -132,7 +138,7 @@ class LiveRun:
         self._context = contextvars.copy_context()
         self._requests_made = 0
         self._last_name = ""
-        self._expires = self._deadline = math.inf
+        self.expires = self._deadline = math.inf
         #: The worker that completed the run, and may finish.
         self.spared: Worker | None = None
 
@@ -214,8 +220,16 @@ class LiveRun:
         self._context.run(self.nursery.start_soon, function, name=name)  # type: ignore[arg-type]
 
     def _hire(self, binding: Binding) -> Worker:
-        worker = self.workers[binding] = (Worker if self.trace is None else ObservedWorker)(self, binding)
+        if self.journal is None:
+            worker = (Worker if self.trace is None else ObservedWorker)(self, binding)
+        else:
+            worker = self.journal.keeper.hire(self, binding)
+        self.workers[binding] = worker
         return worker
+
+    def spend(self, usage: Usage) -> None:
+        if ending := self.rules.spend(usage):
+            self.end(ending)
 
     # Time
 
@@ -226,7 +240,7 @@ class LiveRun:
             self._set_deadline()
 
     def _set_deadline(self) -> None:
-        deadline = self._expires
+        deadline = self.expires
         if self.rules.ending is not None:
             deadline = math.inf
         elif not self.busy:
@@ -240,6 +254,14 @@ class LiveRun:
     def error(self) -> Exception | None:
         return self.rules.ending.error if self.rules.ending else None
 
+    @property
+    def handed_over(self) -> bool:
+        return self.rules.ending is not None and self.rules.ending.hands_over
+
+    @property
+    def root(self) -> LiveRun:
+        return [self, *(caller.run for caller in callers_of(self))][-1]
+
     @enable_ki_protection
     def end(self, ending: Ending, by: Worker | None = None, *, already_cancelled: bool = False) -> bool:
         """Return whether this ending wins. It starts no task and calls no user code.
@@ -248,6 +270,8 @@ class LiveRun:
         """
         if self.writer is not None and ending.is_cancellation:
             self.writer.hurry()
+            if self.rules.ending is None and any(caller.run.handed_over for caller in callers_of(self)):
+                ending = endings.handed_over(self.id)
         if not self.rules.end(ending):
             return False
         self.spared = by if ending.completes else None
@@ -269,15 +293,37 @@ class LiveRun:
         assert ending.error is not None
         return ending.error
 
+    def stop(self, reason: str) -> None:
+        """The plane is closing. A run that no caller holds is handed over if it can be, with its children."""
+        root = self.root
+        if (
+            root.journal is not None
+            and root.journal.in_plane
+            and root.rules.ending is None
+            and (root.seq or root.journal.claim[1])
+        ):
+            root.end(endings.handed_over(root.id))
+        self.end(endings.cancelled(reason))
+
+    def lose(self) -> None:
+        """The store says that the run is no longer this plane's. A family is taken whole, so all of it stops."""
+        if not self.handed_over:
+            self.log("another plane has taken it over, or its context was deleted, so it stops here")
+        for run in self.root, self:
+            run.end(endings.handed_over(run.id))
+
     def store_failed(self, error: Exception) -> None:
+        if self.journal is not None and isinstance(error, FencedError):
+            self.lose()
+            return
         if isinstance(error, DuplicateRunError | ContextExpiredError) and not (self.writer and self.writer.began):
             self.refusal = error
         elif self.error is not None:
             self.log("it was failing when its store failed too", self.error)
         self.end(endings.store_error(error))
 
-    def ended_error(self) -> RunEndedError:
-        return ended_error(self.id)
+    def ended_error(self) -> Exception:
+        return RunHandedOverError(str(self.error)) if self.handed_over else ended_error(self.id)
 
     def log(self, what: str, error: BaseException | None = None) -> None:
         self.services.options.log.report(f"Run {self.id!r} of context {self._context_id!r}: {what}.", error)

@@ -32,6 +32,8 @@ from .options import NetworkOptions, OnAgentError, OnBusy, checked_on_busy, chec
 from .plane import Plane
 from .services import Services
 
+MAX_LEASE = 86_400
+
 #: `explore` sets this, so that a network at module level does not carry history from one schedule to the next.
 DEFAULT_STORES: ContextVar["dict[AgentNetwork, Store] | None"] = ContextVar("default_stores", default=None)
 
@@ -111,11 +113,16 @@ class AgentNetwork:
         store: Store | None = None,
         transport: Transport | None = None,
         resources: ResourceOptions = (),
+        recover: bool = False,
+        lease: float = 10.0,
         **limits: Unpack[LimitOptions],
     ) -> AbstractAsyncContextManager[Plane]:
         """Open a plane. Leaving the block waits for its runs; an exception or a cancellation cancels them.
 
         `capacity` is the size of each mailbox. The store, the transport and the limits override the network's.
+
+        With `recover`, the plane finishes the network's runs whose owner is gone, which repeats the side effects of
+        interrupted invocations. Its own runs may be taken once it has not been heard from for `lease` seconds.
         """
         options = self._options
         plane_limits = options.limits.override(limits)
@@ -125,6 +132,13 @@ class AgentNetwork:
         checks.count("capacity", capacity)
         if options.name is None and getattr(plane_transport, "needs_name", False):
             raise ArgumentError("Other networks may share this transport, so give AgentNetwork.setup a name=.")
+        if not checks.amount("lease", lease) <= MAX_LEASE:
+            raise checks.refuse("lease", f"at most {MAX_LEASE:,} seconds", lease)
+        if checks.instance("recover", recover, bool):
+            if options.name is None:
+                raise ArgumentError("A plane recovers the runs of its own network, so give AgentNetwork.setup a name=.")
+            if getattr(plane_store, "ledger", None) is None:
+                raise ArgumentError("recover=True needs a store from open_sqlite_store or open_postgres_store.")
 
         @asynccontextmanager
         async def opened() -> AsyncIterator[Plane]:
@@ -137,7 +151,7 @@ class AgentNetwork:
                 transport=plane_transport,
                 resources=plane_resources,
             )
-            async with open_plane(services, plane_limits) as plane:
+            async with open_plane(services, plane_limits, lease if recover else None) as plane:
                 yield plane
 
         return opened()

@@ -11,13 +11,15 @@ from ..core.limits import Limits
 from ..core.scheduling import ungrouped
 from ..transports import Relay
 from .plane import Plane
+from .recovery.keeper import Keeper
 from .remote.link import Link
 from .remote.owner import answerer
 from .services import Services
 
 
 @asynccontextmanager
-async def open_plane(services: Services, limits: Limits) -> AsyncIterator[Plane]:
+async def open_plane(services: Services, limits: Limits, lease: float | None) -> AsyncIterator[Plane]:
+    """With a `lease`, it recovers runs."""
     await trio.lowlevel.checkpoint()
     options = services.options
     with ungrouped:
@@ -28,6 +30,9 @@ async def open_plane(services: Services, limits: Limits) -> AsyncIterator[Plane]
                 )
                 nursery.start_soon(services.link.serve, name="m4trix link")
             try:
+                if lease is not None and services.store.ledger is not None:
+                    services.keeper = Keeper(services, services.store.ledger, lease, nursery)
+                    await services.keeper.begin()
                 with ungrouped:
                     async with trio.open_nursery() as services.errands:
                         yield Plane(services, nursery, limits)
@@ -37,5 +42,7 @@ async def open_plane(services: Services, limits: Limits) -> AsyncIterator[Plane]
                 with trio.CancelScope(shield=True):
                     await services.registry.close(0, "plane-closed")
                 services.hub.close()
+                if services.keeper is not None:
+                    await services.keeper.close()
                 if services.link is not None:
                     services.link.close()

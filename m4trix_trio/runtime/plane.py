@@ -89,7 +89,7 @@ class Plane:
         `RunFailedError`.
         """
         live = await arrive(self._services, self._limits, payload, options, self._fence)
-        self._nursery.start_soon(live.hold_in_plane, name="m4trix run")
+        live.put_in(self._nursery)
         try:
             begun = await live.begun()
         except BaseException:
@@ -196,11 +196,16 @@ class Plane:
         )
 
     async def drain(self, timeout: float) -> None:
-        """Refuse new runs, wait up to `timeout` seconds for live ones, cancel the rest, and end subscriptions."""
+        """Refuse new runs, wait up to `timeout` seconds for live ones, cancel the rest, and end subscriptions.
+
+        A recovering plane hands over the runs that no caller holds, instead of cancelling them.
+        """
         checks.amount("timeout", timeout, zero=True)
         await trio.lowlevel.checkpoint_if_cancelled()
         await self._services.registry.close(timeout, "drained")
         self._services.hub.close()
+        if self._services.keeper is not None:
+            await self._services.keeper.close()
         await trio.lowlevel.cancel_shielded_checkpoint()
 
     def statistics(self) -> PlaneStatistics:

@@ -104,7 +104,7 @@ class Registry:
             with trio.move_on_after(timeout):
                 await self._until_empty()
         for run in self.waiting_runs() + self.live_runs():
-            run.end(endings.cancelled(reason))
+            run.stop(reason)
         await self._until_empty()
 
     async def _until_empty(self) -> None:

@@ -58,6 +58,14 @@ class Request:
         elif (result := self._match(envelope)) is not None:
             self.settle(result)
 
+    def resume(self, id: str, heard: list[Envelope[Any]]) -> None:
+        """Become the request that an earlier attempt published, and take what has had its id since."""
+        self._run.requests[id] = self._run.requests.pop(self.id)
+        self.id, self._published = id, True
+        for envelope in heard:
+            if self._result is None:
+                self.offer(envelope)
+
     def settle(self, result: Envelope[Any] | Exception) -> None:
         self._run.requests.pop(self.id, None)
         self._result = result

@@ -1,7 +1,7 @@
 """The rules of a run, as a state machine with no I/O and no clock.
 
-A run is open until it has an ending, and the first ending wins. Only a store error replaces one,
-because the events that led to the earlier ending were never stored.
+A run is open until it has an ending, and the first ending wins. Only a store error or the loss of the run
+to another plane replaces one, because the events that led to the earlier ending were never stored.
 
 While the run is open, an event is admitted unless it would pass `max_depth` or `max_events`. An
 admitted terminal event completes the run. Usage always counts, even after the ending; a report
@@ -14,7 +14,7 @@ from typing import Any
 from ..core.envelope import Envelope
 from ..core.limits import Limits
 from ..core.terminal import TerminalEvent
-from ..core.usage import ModelUsage, Usage
+from ..core.usage import Usage
 from . import endings
 from .endings import Ending
 
@@ -53,9 +53,9 @@ class Rules:
             return endings.agent_error(error, envelope.meta.agent_id)
         return None
 
-    def spend(self, report: ModelUsage, model: str | None) -> Ending | None:
+    def spend(self, more: Usage) -> Ending | None:
         """Count a usage report, and return the ending if the run is then over a budget."""
-        self.usage = usage = (self.usage or Usage()).adding(report, model)
+        self.usage = usage = more.merged(self.usage)
         if usage.total_tokens > self.limits.max_tokens:
             return endings.limit_exceeded("tokens", self.limits.max_tokens)
         if usage.cost_usd > self.limits.max_cost_usd:

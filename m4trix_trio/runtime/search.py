@@ -21,28 +21,38 @@ if TYPE_CHECKING:
 ROUND_SECONDS = 0.25
 
 
-async def search(run: Run) -> RemoteRun | None:
+async def search(run: Run, *, patient: bool = False) -> RemoteRun | None:
     """Return the run on another plane, or None once `run` is live here or has its outcome.
 
-    Raises `UnknownRunError` or `RunUnavailableError`.
+    Raises `UnknownRunError` or `RunUnavailableError`. A recovering plane first waits out the owner's lease, and
+    if it is `patient`, for as long as the run is unfinished.
     """
     services, question = run._services, Locate(run._key, run.id)
-    link = services.link
-    deadline = trio.current_time() + (SILENT_BEATS * BEAT_SECONDS if link else 0)
+    link, keeper = services.link, services.keeper
+    patience, is_first = SILENT_BEATS * BEAT_SECONDS if link else 0, True
+    deadline = trio.current_time() + patience
     with link.call(question, None) if link else nullcontext() as call:
         owner = link and call and await _ask(link, call, link.owners.pop((run._key, run.id), None))
         while not owner:
             stored = await run._read()
             if await run._look_here():
                 return None
-            owner = link and call and await _ask(link, call, EVERYONE)
-            if not owner and not stored:
+            if link and call and (owner := await _ask(link, call, EVERYONE)):
+                break
+            if not stored:
                 raise run._unknown()
-            if not owner and trio.current_time() >= deadline:
+            left = keeper and await keeper.takeover.prospect(stored[0].event_id.rpartition("-")[0])
+            # With no record left it has just ended, or never had one. One more round tells which.
+            if keeper and (is_first or left == 0 or (patient and left)):
+                deadline = max(deadline, trio.current_time() + (left or 0) + patience + 4 * ROUND_SECONDS)
+            elif trio.current_time() >= deadline:
                 raise run._unavailable()
+            is_first = False
+            if not link:
+                await trio.sleep(ROUND_SECONDS)
     assert link is not None
     link.found(question, owner)
-    return RemoteRun(link, services.routes, owner, run._key, run.id, run._learn)
+    return RemoteRun(link, services, owner, run._key, run.id, run._learn)
 
 
 async def _ask(link: Link, call: Call, address: str | None) -> str | None:

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -23,6 +24,9 @@ from .hub import Hub
 from .options import NetworkOptions
 from .registry import Registry
 from .remote.link import Link
+
+if TYPE_CHECKING:
+    from .recovery.keeper import Keeper
 
 
 class Services:
@@ -55,12 +59,13 @@ class Services:
         self.folds = FoldCache(store, options.fold_cache, options.log, self.observer)
         self.dropped_events = 0
         self.errands: trio.Nursery | None = None
+        self.keeper: Keeper | None = None
         self.link: Link | None = None
 
     @property
     def reaches_others(self) -> bool:
         """Whether a run that is not here may yet be reached."""
-        return self.link is not None
+        return self.link is not None or self.keeper is not None
 
     def run_errand(self, errand: Callable[[], Awaitable[None]], what: str) -> None:
         """For a synchronous call that has to wait. The plane waits for it as it closes."""

@@ -21,13 +21,13 @@ from ..core.errors import EmitValidationError
 from ..core.lifecycle import AgentError
 from ..core.principal import Principal
 from ..core.scheduling import Alarm, Pacer
-from ..core.usage import read_report
+from ..core.usage import Usage, read_report
 from ..folds.fold import Fold
 from ..stores import History
 from ..wiring.routes import Route
 from ..wiring.setup import Binding
 from . import endings
-from .children import Child, callers_of, cap_deadlock
+from .children import Child, cap_deadlock, charge_callers
 from .mailbox import Mailbox
 from .replies import Request
 
@@ -189,6 +189,10 @@ class Worker(Mailbox):
     # What follows is the `Host` protocol.
 
     @property
+    def attempt(self) -> int:
+        return 1
+
+    @property
     def principal(self) -> Principal | None:
         return self.run.principal
 
@@ -282,9 +286,14 @@ class Worker(Mailbox):
             self.run.log(f'agent "{self.agent.id}" reported {figure}, which is no amount and was dropped')
         if self.trace is not None:
             self.trace.usage(self.agent.id, report, model)
-        for run in self.run, *(caller.run for caller in callers_of(self.run)):
-            if ending := run.rules.spend(report, model):
-                run.end(ending)
+        self.spend(Usage.of(report, model))
+
+    def spend(self, usage: Usage) -> None:
+        self.run.spend(usage)
+        charge_callers(self.run.caller, usage)
+
+    def charge_for_child(self, usage: Usage) -> None:
+        self.run.spend(usage)
 
     def plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> Child:
         return Child(self, payload, context_id, limits)

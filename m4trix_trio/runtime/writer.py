@@ -22,11 +22,13 @@ from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ContextExpiredError, DuplicateRunError, FencedError, StoreTimeoutError
 from ..core.scheduling import Pacer
 from ..stores.interface import duplicate_run
+from ..stores.ledger import Entry
 from ..wiring.routes import Route
 
 if TYPE_CHECKING:
     from .fence import Fence
     from .live import LiveRun
+    from .recovery.journal import Journal
 
 #: The pause before each attempt at a write.
 ATTEMPTS = (0.0, 0.010, 0.020)
@@ -50,11 +52,6 @@ class Writer:
         self.began = False
         self.failed = False
 
-    @property
-    def may_write_end(self) -> bool:
-        """Not if it would be the run's only stored event, nor in a session that has said why it cannot."""
-        return not self.failed or (self.began and self._fence is None)
-
     def close(self) -> None:
         """The run has finished. With the cycle between the two broken, neither waits for the garbage collector."""
         self._allowance = 0
@@ -66,6 +63,11 @@ class Writer:
             return
         self._outbox.append((route, envelope))
         if not self._working:
+            self.work()
+
+    def work(self) -> None:
+        """There is something to write."""
+        if not self._working:
             self._working = True
             self._run.busy += 1
             self._run.spawn(self._work, "m4trix writer")
@@ -75,6 +77,11 @@ class Writer:
         while self.released < seq and not self.failed:
             await self._progress.park()
         return self.released >= seq
+
+    async def wait_for_mark(self, number: int) -> None:
+        """Until the run's journal has this mark stored, or never will."""
+        while (journal := self._run.journal) and journal.recorded < number and not self.failed:
+            await self._progress.park()
 
     def hurry(self, since: float | None = None) -> None:
         """The run or its holder is cancelled, so all remaining writes share one `store_timeout`.
@@ -98,20 +105,37 @@ class Writer:
 
     async def write_end(self, event: StoredEvent) -> None:
         """Write the run-end event, in the holder's own task."""
-        if error := await self._write([event]):
-            self._run.log("its end could not be stored", error)
+        run, journal = self._run, self._run.journal
+        entry = Entry(journal.claim, None) if journal is not None and self.began else None
+        # Not if it would be the run's only stored event, nor in a session that has said why it cannot.
+        if not self.failed or (self.began and self._fence is None):
+            if (error := await self._write([event], entry)) is None:
+                return
+            if entry is not None and isinstance(error, FencedError):
+                run.lose()
+                return
+            run.log("its end could not be stored", error)
+        if journal is not None:
+            journal.keeper.owe_end(journal.claim, run.key, event)
 
     @trio.lowlevel.enable_ki_protection
     async def _work(self) -> None:
-        outbox = self._outbox
+        outbox, journal = self._outbox, self._run.journal
         try:
-            while outbox:
+            while outbox or (journal is not None and journal.marks):
                 batch = list(islice(outbox, MAX_BATCH_EVENTS))
                 events = [envelope.to_stored(route.channels) for route, envelope in batch if route.durable]
-                if events and (error := await self._write(events)):
+                through = batch[-1][1].seq if batch else 0
+                if journal is not None:
+                    error = await self._write_with_progress(
+                        journal, events, through if len(batch) < len(outbox) else None
+                    )
+                else:
+                    error = await self._write(events) if events else None
+                if error:
                     self._fail(error)
                     return
-                await self._release_through(batch[-1][1].seq)
+                await self._release_through(through)
                 # An agent that was waiting for the batch often emits at once, and a step costs less than a new task.
                 for _ in range(2):
                     if not outbox and self._run.busy > 1 and self._run.rules.ending is None:
@@ -141,7 +165,17 @@ class Writer:
             if (worker := self._run.workers.get(binding)) is not None and worker.current is envelope:
                 worker.wake()
 
-    async def _write(self, events: list[StoredEvent]) -> Exception | None:
+    async def _write_with_progress(
+        self, journal: Journal, events: list[StoredEvent], through: int | None
+    ) -> Exception | None:
+        entry = journal.entry(self._run, through)
+        error = await self._write(events, entry) if events or self.began else None
+        if error is None:
+            journal.written(exists=self.began)
+        # Progress is no event, so a run that has ended does not fail for want of it.
+        return None if not self._outbox and self._run.rules.ending and not isinstance(error, FencedError) else error
+
+    async def _write(self, events: list[StoredEvent], entry: Entry | None = None) -> Exception | None:
         run, fence = self._run, self._fence
         if fence is not None:
             with trio.CancelScope(shield=True):
@@ -150,7 +184,7 @@ class Writer:
             if fence is not None and fence.broken:
                 return fence.refusal()
             self._deadline = run.services.clock() + self._allowance
-            error = await self._attempt(partial(self._append, events), shield=True)
+            error = await self._attempt(partial(self._append, events, entry), shield=True)
             self._allowance = self._deadline - run.services.clock()
             self.began |= error is None
             if fence is not None:
@@ -161,14 +195,17 @@ class Writer:
             if fence is not None:
                 fence.lock.release()
 
-    async def _append(self, events: list[StoredEvent]) -> None:
+    async def _append(self, events: list[StoredEvent], entry: Entry | None) -> None:
         run, began, ok = self._run, self._run.services.clock(), False
         try:
-            append = partial(run.services.store.append, run.key, events, new_run=not self.began)
-            if self._fence is None:
-                await append()
+            if entry is not None and run.journal is not None:
+                await run.journal.keeper.ledger.append(run.key, events, entry)
+            elif (fence := self._fence) is None:
+                await run.services.store.append(run.key, events, new_run=not self.began)
             else:
-                self._fence.head = await append(expected_head=self._fence.head)
+                fence.head = await run.services.store.append(
+                    run.key, events, expected_head=fence.head, new_run=not self.began
+                )
             ok = True
         finally:
             if run.trace is not None:

@@ -3,7 +3,7 @@
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Final, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Final, NamedTuple, Protocol, Self
 
 import attrs
 
@@ -11,6 +11,9 @@ from ..core import checks
 from ..core.envelope import StoredEvent
 from ..core.errors import ArgumentError, DuplicateRunError, FencedError
 from ..core.principal import Principal, checked_principal
+
+if TYPE_CHECKING:
+    from .ledger import Ledger
 
 
 class AnyHead(enum.Enum):
@@ -74,6 +77,9 @@ class ContextHold(Protocol):
 
 class Store(ABC):
     """A log of events for each key. Its owner opens and closes it; a network only uses it."""
+
+    #: What `recover=True` needs. A store that wraps another passes this on.
+    ledger: "Ledger | None" = None
 
     @abstractmethod
     async def append(

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..core.errors import ArgumentError, StoreError, StoreFormatError
 from ..extras import needs_extra
-from .sql import HISTORY_TABLES, Connection, DisconnectedError, Wanted, newer_format
+from .sql import FORMAT_VERSION, Connection, DisconnectedError, Wanted, migrations_from, newer_format
 
 with needs_extra("postgres"):
     import psycopg
@@ -21,7 +21,6 @@ with needs_extra("postgres"):
     from psycopg.pq import Format
     from psycopg.sql import Identifier
 
-FORMAT_VERSION = 1
 _TYPES = {"serial": "bigint GENERATED ALWAYS AS IDENTITY", "integer": "bigint", "text": "bytea", "blob": "bytea"}
 _DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "30000", "fallback_application_name": "m4trix"}
 _SETTINGS = {
@@ -76,6 +75,9 @@ class _Connection(Connection):
                 (list(self._settings), list(self._settings.values())),
             )
             self._settings = None
+
+    def now(self) -> int:
+        return int(self.execute("SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint")[0][0])
 
     def execute(self, statement: str, *parameters: object) -> list[Any]:
         values = [each.encode() if isinstance(each, str) else each for each in parameters]
@@ -159,20 +161,27 @@ class Postgres:
         schema = db.raw.execute("SELECT oid FROM pg_namespace WHERE nspname = $1", [self._schema]).fetchone()
         query = "SELECT relname FROM pg_class WHERE relnamespace = $1"
         tables = {name for (name,) in db.raw.execute(query, schema)} if schema else set()
-        if not tables:
-            if self._read_only:
-                raise StoreFormatError(f"{self} is empty: nothing has been stored in it yet.")
+        version = self._version(db, tables) if tables else 0
+        if self._read_only and not version:
+            raise StoreFormatError(f"{self} is empty: nothing has been stored in it yet.")
+        if version < FORMAT_VERSION and not self._read_only:
             if not schema:
                 db.raw.execute(f"CREATE SCHEMA {Identifier(self._schema).as_string(db.raw)}")
-            for statement in HISTORY_TABLES:
-                db.execute(statement.format(**_TYPES))
-            db.execute(f"CREATE TABLE m4trix_format AS SELECT {FORMAT_VERSION} AS version")
-        elif "m4trix_format" not in tables:
+            if not version:
+                db.execute("CREATE TABLE m4trix_format AS SELECT 0 AS version")
+            for statement in migrations_from(version, _TYPES):
+                db.execute(statement)
+            db.execute("UPDATE m4trix_format SET version = ?", FORMAT_VERSION)
+
+    def _version(self, db: _Connection, tables: set[str]) -> int:
+        if "m4trix_format" not in tables:
             raise StoreFormatError(f"{self} has another program's tables. Choose another schema.")
-        elif (version := db.execute("SELECT coalesce(max(version), 0) FROM m4trix_format")[0][0]) > FORMAT_VERSION:
-            raise newer_format(self, version, FORMAT_VERSION)
-        elif version < 1 or not {"contexts", "events"} <= tables:
+        version: int = db.execute("SELECT coalesce(max(version), 0) FROM m4trix_format")[0][0]
+        if version > FORMAT_VERSION:
+            raise newer_format(self, version)
+        if version < 1 or not {"contexts", "events"} <= tables:
             raise StoreFormatError(f"{self} is damaged: its tables are missing. Restore it.")
+        return version
 
 
 def _parsed(dsn: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any, Protocol
 
+from ..core.envelope import now_ms
 from ..core.errors import StoreError, StoreFormatError
 
 #: Whether anyone still waits for the answer.
@@ -38,6 +39,32 @@ HISTORY_TABLES = (
     "CREATE INDEX events_by_name ON events (context, name, position)",
 )
 
+RECOVERY_TABLES = (
+    """CREATE TABLE runs (
+        token {text} PRIMARY KEY,
+        context {integer} NOT NULL,
+        run_id {text} NOT NULL,
+        network {text} NOT NULL,
+        family {text} NOT NULL,
+        owner {text} NOT NULL,
+        fence {integer} NOT NULL,
+        deaths {integer} NOT NULL,
+        charter {blob} NOT NULL,
+        progress {blob} NOT NULL
+    )""",
+    "CREATE TABLE planes (id {text} PRIMARY KEY, network {text} NOT NULL, expires {integer} NOT NULL)",
+    "CREATE INDEX runs_by_owner ON runs (network, owner)",
+    "CREATE INDEX runs_by_family ON runs (family)",
+)
+
+#: What makes each format version from the one before. Both stores number them alike.
+MIGRATIONS = HISTORY_TABLES, RECOVERY_TABLES
+FORMAT_VERSION = len(MIGRATIONS)
+
+
+def migrations_from(version: int, types: dict[str, str]) -> list[str]:
+    return [statement.format(**types) for step in MIGRATIONS[version:] for statement in step]
+
 
 class Connection(ABC):
     """Statements are in the SQL that both databases speak, with `?` for each parameter."""
@@ -48,6 +75,10 @@ class Connection(ABC):
     @abstractmethod
     def execute(self, statement: str, *parameters: object) -> list[Any]:
         """Return all its rows."""
+
+    def now(self) -> int:
+        """The database's time, in milliseconds since the epoch."""
+        return now_ms()
 
     def over(self, columns: str, rows: Sequence[Sequence[object]], statement: str, *parameters: object) -> list[Any]:
         """Execute a statement that reads these rows as the table `given`. A round trip costs more than many rows."""
@@ -79,8 +110,8 @@ class DisconnectedError(StoreError):
     """No fault of the statement, so it is worth another try. A commit may or may not have happened."""
 
 
-def newer_format(store: object, version: int, known: int) -> StoreFormatError:
+def newer_format(store: object, version: int) -> StoreFormatError:
     return StoreFormatError(
-        f"{store} has the newer format version {version}, and this m4trix_trio reads up to {known}. "
+        f"{store} has the newer format version {version}, and this m4trix_trio reads up to {FORMAT_VERSION}. "
         "Upgrade m4trix_trio."
     )

@@ -14,6 +14,7 @@ from ..core.scheduling import ungrouped
 from .interface import ANY, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
 from .sql import Database
 from .sql_access import Access
+from .sql_ledger import SqlLedger
 from .sql_log import SqlLog, list_keys
 from .sql_writes import Append, delete_contexts
 
@@ -26,6 +27,7 @@ class SqlStore(Store):
 
     def __init__(self, access: Access) -> None:
         self._access = access
+        self.ledger = SqlLedger(access)
 
     async def append(
         self,

@@ -11,8 +11,10 @@ import msgspec
 from ..core.envelope import StoredEvent, new_id, now_ms
 from ..core.errors import ArgumentError, DuplicateRunError, FencedError
 from .interface import AnyHead, StoreKey
+from .ledger import Entry
 from .sql import Connection
 from .sql_log import EventRow, SqlLog
+from .sql_records import Records
 
 _BYTES_AT_ONCE = 32 * 1024 * 1024
 CONTEXTS_AT_ONCE = 500
@@ -23,21 +25,26 @@ class Append(msgspec.Struct, gc=False):
     events: Sequence[StoredEvent]
     expected_head: str | AnyHead | None
     new_run: bool
+    #: For a run that can be recovered. Only then may there be no events.
+    entry: Entry | None = None
 
 
 def append_all(db: Connection, appends: Sequence[Append]) -> list[str | Exception]:
     """Return the cursor or the refusal of each. However many there are, it usually takes three statements."""
     growth: dict[StoreKey, int] = {}
     for append in appends:
-        growth[append.key] = growth.get(append.key, 0) + len(append.events)
+        if append.events:
+            growth[append.key] = growth.get(append.key, 0) + len(append.events)
     logs = _lock(db, growth)
-    _look_up(db, logs, appends)
+    _look_up(db, logs, [append for append in appends if append.events])
+    records = Records(db, [append.entry for append in appends if append.entry])
     results: list[str | Exception] = []
     for append in appends:
         try:
-            results.append(logs[append.key].append(append.key, append.events, append.expected_head, append.new_run))
+            results.append(_append(logs.get(append.key), append, records))
         except (FencedError, DuplicateRunError, ArgumentError) as refusal:
             results.append(refusal)
+    records.save()
     columns = "context, position, event_id, run_id, name, body"
     for rows in _in_parts([row for log in logs.values() for row in log.added]):
         db.over(columns, rows, f"INSERT INTO events ({columns}) SELECT * FROM given")
@@ -45,6 +52,20 @@ def append_all(db: Connection, appends: Sequence[Append]) -> list[str | Exceptio
     db.over("id, size", short, "UPDATE contexts SET size = given.size FROM given WHERE contexts.id = given.id")
     _delete(db, [(id,) for id, size in short if not size])
     return results
+
+
+def _append(log: SqlLog | None, append: Append, records: Records) -> str:
+    entry, events = append.entry, append.events
+    # The record goes with the run's end, so an end that is repeated finds none.
+    is_repeated_end = entry and entry.progress is None and log and log.position_of(events[-1].event_id) is not None
+    if entry is not None and not records.admits(entry) and not is_repeated_end:
+        raise FencedError("Another plane has taken the run over, or its context was deleted.")
+    if log is None or not events:
+        return ""
+    size, cursor = log.size, log.append(append.key, events, append.expected_head, append.new_run)
+    if entry is not None and log.size > size:
+        records.open(entry, log.id, events[0].stamp.run_id)
+    return cursor
 
 
 def _lock(db: Connection, growth: dict[StoreKey, int]) -> dict[StoreKey, SqlLog]:
@@ -98,5 +119,5 @@ def delete_contexts(db: Connection, condition: str, parameters: Sequence[object]
 
 
 def _delete(db: Connection, ids: Sequence[tuple[int]]) -> None:
-    for table, column in ("events", "context"), ("contexts", "id"):
+    for table, column in ("runs", "context"), ("events", "context"), ("contexts", "id"):
         db.over("id", ids, f"DELETE FROM {table} WHERE {column} IN (SELECT id FROM given)")

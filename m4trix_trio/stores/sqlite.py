@@ -16,18 +16,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..core.errors import ArgumentError, StoreError, StoreFormatError
-from .sql import HISTORY_TABLES, Connection, Wanted, newer_format
+from .sql import FORMAT_VERSION, Connection, Wanted, migrations_from, newer_format
 
 T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"m4tx")
-FORMAT_VERSION = 1
 _TYPES = {"serial": "INTEGER", "integer": "INTEGER", "text": "TEXT", "blob": "BLOB"}
-SCHEMA = (
-    *(statement.format(**_TYPES) for statement in HISTORY_TABLES),
-    f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
-)
 
 #: How long to wait for another process, when opening or reading. A write waits for as long as its caller does.
 PATIENCE_SECONDS = 30
@@ -59,16 +53,16 @@ class SqliteFile:
             has_log = os.path.exists(f"{os.path.realpath(path)}-wal")
             self._reading_mode = "ro" if has_log and read_only else "rw"
             with closing(self._connect("ro" if has_log else "rw")) as probe:
-                is_empty = _patiently(partial(self._inspect, probe))
+                version = _patiently(partial(self._inspect, probe))
                 page_size = _patiently(partial(probe.execute, "PRAGMA page_size")).fetchone()[0]
             if not has_log and path.stat().st_size % page_size:
                 raise self._damaged("it does not end at the end of a page")
-            if read_only and is_empty:
+            if read_only and not version:
                 raise StoreFormatError(f"{path} is empty: nothing has been stored in it yet.")
             if not read_only:
                 self._writer = self._connect("rw")
                 try:
-                    _patiently(partial(self._prepare, self._writer, is_empty))
+                    _patiently(partial(self._prepare, self._writer, version))
                 except BaseException:
                     self._writer.close()
                     raise
@@ -124,31 +118,34 @@ class SqliteFile:
             if pages and application != APPLICATION_ID:
                 raise self._foreign()
 
-    def _inspect(self, db: sqlite3.Connection) -> bool:
-        """Return whether the file is empty, or refuse it."""
+    def _inspect(self, db: sqlite3.Connection) -> int:
+        """Return the file's format version, 0 if it is empty, or refuse it."""
         application, version, tables = db.execute(
             "SELECT application_id, user_version, (SELECT group_concat(name, ' ') FROM sqlite_master)"
             " FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if not (application or version or tables):
-            return True
+            return 0
         if application != APPLICATION_ID:
             raise self._foreign()
         if version > FORMAT_VERSION:
-            raise newer_format(self._path, version, FORMAT_VERSION)
+            raise newer_format(self._path, version)
         if version < 1 or not {"contexts", "events"} <= set((tables or "").split()):
             raise self._damaged("its tables are missing")
-        return False
+        return int(version)
 
-    def _prepare(self, db: sqlite3.Connection, was_empty: bool) -> None:
+    def _prepare(self, db: sqlite3.Connection, version: int) -> None:
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA secure_delete = ON")
-        if was_empty:
+        if not version:
             with suppress(PermissionError):  # another user's file stays as they made it
                 self._path.chmod(0o600)
+        if version < FORMAT_VERSION:
             with _transaction(db, "BEGIN IMMEDIATE"):
-                for statement in SCHEMA if self._inspect(db) else ():  # another process may have come first
+                for statement in migrations_from(self._inspect(db), _TYPES):  # another process may have come first
                     db.execute(statement)
+                db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
             raise StoreError(f"{self._path} is on a file system with no write-ahead log. Use a local disk.")
 

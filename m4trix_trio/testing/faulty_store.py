@@ -1,7 +1,9 @@
 """A store that misbehaves on purpose."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TypeVar, cast
 
 import trio
 
@@ -10,6 +12,9 @@ from ..core.envelope import StoredEvent
 from ..core.errors import M4trixError
 from ..stores import ANY, AnyHead, ContextHold, EventPage, MemoryStore, Store, StoreKey
 from ..stores.interface import checked_store
+from ..stores.ledger import Ledger
+
+T = TypeVar("T")
 
 
 class InjectedFault(M4trixError, ConnectionError):
@@ -44,6 +49,8 @@ class FaultyStore(Store):
         self._chance = random.random if seed is None else random.Random(seed).random
         #: How many faults have been injected.
         self.faults = 0
+        if (ledger := getattr(self.inner, "ledger", None)) is not None:
+            self.ledger = cast("Ledger", _FaultyLedger(self, ledger))
 
     async def append(
         self,
@@ -53,11 +60,7 @@ class FaultyStore(Store):
         expected_head: str | AnyHead | None = ANY,
         new_run: bool = False,
     ) -> str:
-        await self._delay()
-        self._perhaps(self.failure_rate, "The append failed, and wrote nothing.")
-        cursor = await self.inner.append(key, events, expected_head=expected_head, new_run=new_run)
-        self._perhaps(self.lost_ack_rate, "The append was written, but its acknowledgement was lost.")
-        return cursor
+        return await self._write(self.inner.append, key, events, expected_head=expected_head, new_run=new_run)
 
     async def read_run(self, key: StoreKey, run_id: str) -> list[StoredEvent]:
         await self._before_read()
@@ -86,6 +89,13 @@ class FaultyStore(Store):
     def hold(self, key: StoreKey, *, named: bool) -> ContextHold | None:
         return self.inner.hold(key, named=named) if hasattr(self.inner, "hold") else None
 
+    async def _write(self, call: Callable[..., Awaitable[T]], *arguments: object, **options: object) -> T:
+        await self._delay()
+        self._perhaps(self.failure_rate, "The append failed, and wrote nothing.")
+        result = await call(*arguments, **options)
+        self._perhaps(self.lost_ack_rate, "The append was written, but its acknowledgement was lost.")
+        return result
+
     async def _before_read(self) -> None:
         await self._delay()
         self._perhaps(self.read_failure_rate, "The read failed.")
@@ -98,6 +108,17 @@ class FaultyStore(Store):
         if rate and self._chance() < rate:
             self.faults += 1
             raise InjectedFault(message)
+
+
+class _FaultyLedger:
+    """Each of its calls fails as an append does."""
+
+    def __init__(self, store: FaultyStore, inner: Ledger) -> None:
+        self._store = store
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> object:
+        return partial(self._store._write, getattr(self._inner, name))
 
 
 def _rate(name: str, rate: float) -> float:

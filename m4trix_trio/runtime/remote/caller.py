@@ -4,32 +4,36 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
 from ...agents.host import Expectation
 from ...core.codec import Draft
 from ...core.envelope import Envelope, new_id
-from ...core.errors import ReplyTimeoutError
+from ...core.errors import ReplyTimeoutError, RunHandedOverError, RunUnavailableError
 from ...core.events import listed
 from ...core.outcome import Outcome
 from ...stores import StoreKey
-from ...wiring.routes import Route, Routes
+from ...wiring.routes import Route
 from ..live import ended_error
 from ..readers import Reader
 from .link import Link
 from .messages import Answer, Began, Cancel, Ended, Events, Follow, Publish, Question, Wait
+
+if TYPE_CHECKING:
+    from ..services import Services
 
 
 class RemoteRun:
     """A run, and the plane that has just said that it has it. `on_end` is told the outcome whenever that comes."""
 
     def __init__(
-        self, link: Link, routes: Routes, owner: str, key: StoreKey, run_id: str, on_end: Callable[[Outcome], None]
+        self, link: Link, services: Services, owner: str, key: StoreKey, run_id: str, on_end: Callable[[Outcome], None]
     ) -> None:
         self._link = link
-        self._routes = routes
+        self._routes = services.routes
+        self._recovering = services.keeper is not None
         self._owner = owner
         self._run = key, run_id
         self._on_end = on_end
@@ -76,6 +80,8 @@ class RemoteRun:
                     self._ended(answer)
             except Exception as error:  # this plane's class does not fit the event
                 answer = error
+            if self._recovering and isinstance(answer, RunUnavailableError):
+                answer = RunHandedOverError(f"{answer} If it has died, the run is recovered. Attach to it again.")
             reader.finish(answer if isinstance(answer, Exception) else None)
 
         with self._link.call(Follow(*self._run, reader.channel, correlation_id, holds), self._owner) as call:

@@ -1,0 +1,1 @@
+"""Runs that survive the death of their process. `docs/recovery.md` says what is repeated."""

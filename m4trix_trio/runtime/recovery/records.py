@@ -1,0 +1,102 @@
+"""What is stored of a run beside its history. Changing these shapes changes the stores' format."""
+
+import math
+from collections.abc import Iterable
+from time import time
+from typing import Any
+
+import attrs
+import msgspec
+
+from ...core.codec import MAX_EVENT_BYTES, Codec
+from ...core.errors import ArgumentError, EventValidationError
+from ...core.limits import Limits
+from ...core.principal import Principal
+from ...core.usage import Usage
+from ...wiring.setup import Binding
+
+#: Each owner numbers its events from a multiple of this, so no id of a lost transient event is ever given again.
+PLACES_PER_OWNER = 10**10
+
+_CLAIMS = Codec(dict[str, Any], "claims")
+_NO_CLAIMS = msgspec.Raw(b"{}")
+
+
+class _Record(msgspec.Struct, rename="camel", omit_defaults=True):
+    pass
+
+
+class Hearing(_Record):
+    #: Empty for a catch-all agent.
+    events: list[str]
+    channels: list[str]
+
+
+class Charter(_Record, gc=False):
+    """What is fixed when a run starts."""
+
+    #: A `Hearing` for each agent's id.
+    wiring: msgspec.Raw
+    #: By name, with null for no limit.
+    limits: msgspec.Raw
+    #: Keeps the ids of its children from being guessed.
+    salt: str
+    claims: msgspec.Raw
+    #: When `max_duration` runs out, in seconds since the epoch.
+    deadline: float | None = None
+    parent: str | None = None
+
+
+class Underway(_Record):
+    """An invocation that has something to remember until it finishes."""
+
+    trigger: int
+    attempt: int = 1
+    #: By place, the stored emits whose number in their attempt is not one more than that of the one before.
+    jumps: dict[int, int] = {}
+    #: Each usage report that has counted, with its number in its attempt.
+    reports: list[tuple[int, Usage]] = []
+
+
+class Progress(_Record):
+    """How far a run has got. It never runs ahead of the events that are stored with it."""
+
+    #: For each agent, the place of the last event that it has finished with.
+    done: dict[str, int] = {}
+    underway: dict[str, Underway] = {}
+    #: Less what the children of unfinished invocations have used, which their own records have.
+    usage: Usage | None = None
+    #: The name and the payload of the run-end event, once that is decided.
+    ending: tuple[str, msgspec.Raw] | None = None
+    #: How many of the record's deaths have been looked at, and at how many of those an invocation was under way.
+    deaths: int = 0
+    strikes: int = 0
+
+
+encode = msgspec.json.Encoder().encode
+
+
+def wall_clock() -> float:
+    return time()
+
+
+def describe_wiring(bindings: Iterable[Binding]) -> dict[str, Hearing]:
+    return {b.agent.id: Hearing(list(b.agent.listens_to), [each.name for each in b.subscribed_to]) for b in bindings}
+
+
+def write_limits(limits: Limits) -> msgspec.Raw:
+    return msgspec.Raw(encode(attrs.asdict(limits)))
+
+
+def read_limits(data: msgspec.Raw) -> Limits:
+    return Limits(**{name: math.inf if value is None else value for name, value in msgspec.json.decode(data).items()})
+
+
+def write_claims(principal: Principal | None) -> msgspec.Raw:
+    if principal is None:
+        return _NO_CLAIMS
+    try:
+        return msgspec.Raw(_CLAIMS.encode(dict(principal.claims), MAX_EVENT_BYTES)[1])
+    except EventValidationError as error:
+        message = f"With recover=True a principal's claims are stored, so they must be JSON values. {error}"
+        raise ArgumentError(message) from None

@@ -1,0 +1,110 @@
+"""The ledger in SQL tables. Leases are by the database's clock, so those of the servers need not agree."""
+
+from collections.abc import Collection, Sequence
+
+from ..core.envelope import StoredEvent
+from .interface import ANY, StoreKey
+from .ledger import Claim, Entry, Record
+from .sql import Connection
+from .sql_access import Access
+from .sql_writes import Append
+
+NOBODY = ""
+#: A lease's row outlives it by this long, in case its plane was only frozen and begins another run.
+_LINGER_MS = 7 * 86_400_000
+
+
+class SqlLedger:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    async def append(self, key: StoreKey, events: Sequence[StoredEvent], entry: Entry) -> None:
+        await self._access.write(Append(key, events, ANY, entry.opening is not None, entry))
+
+    async def renew(self, plane: str, network: str, seconds: float) -> bool:
+        def renew(db: Connection) -> bool:
+            now = db.now()
+            expires = now + round(seconds * 1000)
+            if db.execute(
+                "UPDATE planes SET expires = ? WHERE id = ? AND expires > ? RETURNING id", expires, plane, now
+            ):
+                return True
+            db.execute(
+                "INSERT INTO planes (id, network, expires) VALUES (?, ?, ?)"
+                " ON CONFLICT (id) DO UPDATE SET expires = excluded.expires",
+                *(plane, network, expires),
+            )
+            db.execute(
+                "DELETE FROM planes WHERE expires < ?"
+                " AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.network = planes.network AND owner = planes.id)",
+                now - _LINGER_MS,
+            )
+            return False
+
+        return bool(await self._access.write(renew, urgent=True))
+
+    async def abandoned(self, plane: str, network: str) -> list[str]:
+        def find(db: Connection) -> list[str]:
+            gone = db.execute(
+                "SELECT id FROM planes WHERE network = ? AND expires <= ? AND id <> ?", network, db.now(), plane
+            )
+            query = "SELECT DISTINCT family FROM given CROSS JOIN runs WHERE network = ? AND owner = given.id"
+            return [family for (family,) in db.over("id", [*gone, (NOBODY,)], query, network)]
+
+        return await self._access.read(find)
+
+    async def take(self, plane: str, families: Collection[str]) -> list[Record]:
+        def take(db: Connection) -> list[Record]:
+            # Locked first, so that the update also finds a child that the last owner was just committing.
+            given, theirs = [(family,) for family in families], "family IN (SELECT id FROM given)"
+            db.over("id", given, f"SELECT 1 FROM runs WHERE {theirs} ORDER BY token{db.for_update}")
+            rows = db.over(
+                "id",
+                given,
+                "UPDATE runs SET owner = ?, fence = fence + 1,"
+                " deaths = deaths + CASE WHEN owner IN (?, ?) THEN 0 ELSE 1 END"
+                f" WHERE {theirs} AND NOT EXISTS"
+                " (SELECT 1 FROM planes WHERE planes.id = runs.owner AND planes.id <> ? AND expires > ?)"
+                " RETURNING token, fence, family, context, run_id, deaths, charter, progress",
+                *(plane, plane, NOBODY, plane, db.now()),
+            )
+            query = "SELECT id, namespace, context_id FROM contexts WHERE id IN (SELECT id FROM given)"
+            keys = {id: StoreKey(*key) for id, *key in db.over("id", [(row[3],) for row in rows], query)}
+            return [Record(row[:2], row[2], keys[row[3]], *row[4:]) for row in rows]
+
+        records: list[Record] = await self._access.write(take)
+        return records
+
+    async def histories(self, tokens: Collection[str]) -> dict[str, list[bytes | str]]:
+        query = (
+            "SELECT runs.token, position, body FROM given CROSS JOIN runs CROSS JOIN events"
+            " WHERE runs.token = given.id AND events.context = runs.context AND events.run_id = runs.run_id"
+        )
+        histories: dict[str, list[bytes | str]] = {token: [] for token in tokens}
+        for token, _, body in sorted(await self._access.read(lambda db: db.over("id", [(t,) for t in tokens], query))):
+            histories[token].append(body)
+        return histories
+
+    async def owned(self, plane: str, network: str) -> set[Claim]:
+        query = "SELECT token, fence FROM runs WHERE network = ? AND owner = ?"
+        return set(await self._access.read(lambda db: db.execute(query, network, plane)))
+
+    async def release(self, plane: str, network: str, families: Collection[Claim] | None) -> None:
+        def release(db: Connection) -> None:
+            if families is None:
+                db.execute("UPDATE runs SET owner = ? WHERE network = ? AND owner = ?", NOBODY, network, plane)
+                db.execute("DELETE FROM planes WHERE id = ?", plane)
+                return
+            held = "SELECT family FROM given CROSS JOIN runs WHERE token = given.id AND runs.fence = given.fence"
+            update = f"UPDATE runs SET owner = ? WHERE family IN ({held}) AND owner = ?"
+            db.over("id, fence", list(families), update, NOBODY, plane)
+
+        await self._access.write(release)
+
+    async def prospect(self, network: str, token: str) -> tuple[str, float] | None:
+        def look(db: Connection) -> tuple[str, float] | None:
+            expires = "coalesce((SELECT expires FROM planes WHERE id = owner), 0)"
+            rows = db.execute(f"SELECT family, {expires} FROM runs WHERE token = ? AND network = ?", token, network)
+            return (rows[0][0], max(rows[0][1] - db.now(), 0) / 1000) if rows else None
+
+        return await self._access.read(look)
