@@ -23,7 +23,7 @@ BUGS = {
     "max_depth off by one": ("runtime/rules.py", "depth > self.limits", "depth >= self.limits"),
     "a budget fails at its limit, not above": ("runtime/rules.py", "total_tokens > self", "total_tokens >= self"),
     "a later ending replaces the first": ("runtime/rules.py", "wins = self.ending is None or", "wins = True or"),
-    "a store error does not replace a completion": ("runtime/endings.py", "lost_events=True", "lost_events=False"),
+    "a store error does not replace a completion": ("runtime/endings.py", "error, lost_events=True", "error"),
     "transient events count toward max_events": (
         "wiring/routes.py",
         "self.durable and not spec.reserved",
@@ -111,10 +111,34 @@ BUGS = {
     ),
     "a replay repeats what is not yet delivered": (
         "runtime/handle.py",
-        "place_of(event.meta.event_id) <= delivered",
+        "place_of(event.event_id) <= live[1]",
         "True",
     ),
     "a page loses its cursor": ("stores/log.py", "limit + backward", "limit"),
+    "recovery: a finished invocation runs again": (
+        "runtime/recovery/taken.py",
+        "event.seq > progress",
+        "event.seq >= progress",
+    ),
+    "recovery: the attempt is not raised": (
+        "runtime/recovery/taken.py",
+        "underway.attempt += 1",
+        "underway.attempt = 2",
+    ),
+    "recovery: an emit is published twice": (
+        "runtime/recovery/worker.py",
+        "is not None)) in rerun.stored",
+        "is None)) in rerun.stored",
+    ),
+    "recovery: an emit loses its number": ("runtime/recovery/worker.py", "if number != rerun.expected:", "if False:"),
+    "recovery: the next invocation does not wait": (
+        "runtime/recovery/worker.py",
+        "journal.recorded < self._mark and",
+        "False and",
+    ),
+    "recovery: a stored reply is missed": ("runtime/recovery/taken.py", "correlated[asked][1:]", "[]"),
+    "recovery: a child runs twice": ("runtime/recovery/worker.py", "self._journal.salt,", "self._journal.keeper.salt,"),
+    "recovery: usage counts twice": ("runtime/recovery/worker.py", "and report in reports:", "and False:"),
 }
 
 

@@ -1,6 +1,7 @@
 """What `--db` names: a SQLite file, or a PostgreSQL database."""
 
 import os
+import re
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
@@ -14,8 +15,9 @@ class Database:
 
     def __init__(self, given: str) -> None:
         self._given = given
-        self.path = None if "://" in given else Path(os.path.expanduser(given))
-        if self.path is None and not given.startswith(("postgres://", "postgresql://")):
+        is_postgres = re.search(r"^postgres(ql)?://|(^|\s)(host|hostaddr|dbname|user|password|service)\s*=", given)
+        self.path = None if is_postgres else Path(os.path.expanduser(given))
+        if "://" in given and not is_postgres:
             raise click.ClickException("--db takes the path of a SQLite file, or a postgresql:// URL.")
         if self.path is not None and self.path.is_dir():
             raise click.ClickException(f"--db takes a file, and {self.path} is a folder.")

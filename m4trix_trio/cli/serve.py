@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import AsyncIterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -71,21 +72,31 @@ async def serve(
         await hypercorn.trio.serve(app, config, shutdown_trigger=stopping.wait, task_status=task_status)  # type: ignore[arg-type]
         stopped.set()
 
+    async def watch_signals(signals: AsyncIterator[int]) -> None:
+        await anext(signals)
+        stopping.set()
+        opening.cancel()
+        await trio.sleep(0.9 * grace)
+        if not drained:
+            note("m4trix: The store did not answer within --grace, so the ends of some runs may not be stored.")
+        sys.stdout.flush()
+        os._exit(0 if drained else 1)
+
+    opening, drained = trio.CancelScope(), False
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:
-            async with (
-                nullcontext() if app.network.has_own_store else db.open() as store,
-                open_redis_transport(redis) if redis else nullcontext() as transport,
-                app.open(store=store, transport=transport, **options) as plane,
-            ):
-                await nursery.start(run_server)
-                note(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")
-                await anext(signals)
-                deadline = trio.current_time() + 0.8 * grace
-                stopping.set()
-                await plane.drain(grace / 2)
-            with trio.move_on_at(deadline):
+            nursery.start_soon(watch_signals, signals)
+            with opening:
+                async with (
+                    nullcontext() if app.network.has_own_store else db.open() as store,
+                    open_redis_transport(redis) if redis else nullcontext() as transport,
+                    app.open(store=store, transport=transport, **options) as plane,
+                ):
+                    opening = trio.CancelScope()  # from here on, a signal drains it instead
+                    await nursery.start(run_server)
+                    note(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")
+                    await stopping.wait()
+                    await plane.drain(grace / 2)
+                    drained = True
                 await stopped.wait()
-                return
-            sys.stdout.flush()
-            os._exit(0)
+            nursery.cancel_scope.cancel()

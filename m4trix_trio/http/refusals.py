@@ -19,6 +19,7 @@ from m4trix_trio import (
     RunUnavailableError,
     StoreError,
     TooManyRunsError,
+    TransportError,
     UnknownRunError,
 )
 
@@ -41,6 +42,7 @@ _KNOWN: dict[type[Exception], tuple[int, str]] = {
     ContextExpiredError: (410, "context_expired"),
     TooManyRunsError: (503, "too_many_runs"),
     RunHandedOverError: (503, "run_handed_over"),
+    TransportError: (503, "transport_unavailable"),
     PlaneClosedError: (503, "shutting_down"),
     RunFailedError: (503, "store_unavailable"),
     StoreError: (503, "store_unavailable"),

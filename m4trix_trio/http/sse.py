@@ -9,7 +9,16 @@ from collections.abc import Callable, Collection
 
 import trio
 
-from m4trix_trio import Feed, Meta, PlaneClosedError, RunHandedOverError, RunUnavailableError, StoredEvent, WireEvent
+from m4trix_trio import (
+    Feed,
+    Meta,
+    PlaneClosedError,
+    RunHandedOverError,
+    RunUnavailableError,
+    StoredEvent,
+    TransportError,
+    WireEvent,
+)
 
 from .exchange import Exchange
 from .ids import encoded
@@ -49,10 +58,8 @@ async def write_stream(
             try:
                 with trio.move_on_at(due):
                     batch = await anext(feed)
-            except (
-                PlaneClosedError,
-                RunHandedOverError,
-            ):  # the run goes on elsewhere, and a client comes back when a stream just stops
+            except (PlaneClosedError, RunHandedOverError, TransportError):
+                # The run goes on elsewhere, and a client comes back when a stream just stops.
                 await exchange.write(b"", last=True)
                 return
             except RunUnavailableError:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -14,7 +14,7 @@ from ..agents.host import REPLY_TIMEOUT, Expectation
 from ..core import checks
 from ..core.codec import Draft
 from ..core.envelope import Envelope, StoredEvent, place_of
-from ..core.errors import ArgumentError, RunHandedOverError, RunUnavailableError, UnknownRunError
+from ..core.errors import ArgumentError, RunHandedOverError, RunUnavailableError, TransportError, UnknownRunError
 from ..core.events import outside_spec
 from ..core.lifecycle import RUN_END_NAMES
 from ..core.outcome import Outcome
@@ -85,9 +85,12 @@ class Run:
         """
         if self._live is None or self._live.outcome is not None:
             await trio.lowlevel.checkpoint()
-        while remote := await self._find(patient=True):
-            with suppress(RunUnavailableError) if self._services.keeper else nullcontext():  # its heir is looked for
+        again = False
+        while remote := await self._find(patient=True, again=again):
+            try:
                 await remote.wait()
+            except (RunUnavailableError, TransportError) as error:  # it may have ended meanwhile, or have a new owner
+                again = isinstance(error, RunUnavailableError)
         if self._live is not None:
             await self._live.finished()
         return self.outcome or self._raise_handed_over()
@@ -179,12 +182,8 @@ class Run:
                     live = await stack.enter_async_context(remote.followed_by(reader, holds=for_bridge))
                 elif self._live is not None and self.outcome is None:
                     live = stack.enter_context(self._live.followed_by(reader, holds=for_bridge))
-            except (
-                RunUnavailableError,
-                RunHandedOverError,
-                UnknownRunError,
-            ) as error:  # what is stored of it comes first
-                missing = error
+            except (RunUnavailableError, RunHandedOverError, TransportError, UnknownRunError) as error:
+                missing = error  # what is stored of it comes first
             await trio.lowlevel.checkpoint()
             whole = stored = await self._read()
             if live is None:
@@ -199,9 +198,9 @@ class Run:
             reader.begin_with(stored, self._services.routes, place_of(after or ""))
             yield reader, whole
 
-    async def _find(self, *, patient: bool = False) -> RemoteRun | None:
+    async def _find(self, **how: bool) -> RemoteRun | None:
         """None if the run is live here or has ended. Then it is no checkpoint."""
-        remote = None if self._live is not None or self._outcome is not None else await search(self, patient=patient)
+        remote = None if self._live is not None or self._outcome is not None else await search(self, **how)
         if self._live is not None and self._live.handed_over and self._live.outcome is not None:
             self._raise_handed_over()
         return remote

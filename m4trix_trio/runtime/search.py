@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from .remote.caller import RemoteRun
-from .remote.link import BEAT_SECONDS, EVERYONE, SILENT_BEATS, Call, Link
+from .remote.link import BEAT_SECONDS, EVERYONE, SILENT_BEATS, Call, Link, cut_off
 from .remote.messages import Locate
 
 if TYPE_CHECKING:
@@ -21,18 +21,18 @@ if TYPE_CHECKING:
 ROUND_SECONDS = 0.25
 
 
-async def search(run: Run, *, patient: bool = False) -> RemoteRun | None:
+async def search(run: Run, *, patient: bool = False, again: bool = False) -> RemoteRun | None:
     """Return the run on another plane, or None once `run` is live here or has its outcome.
 
-    Raises `UnknownRunError` or `RunUnavailableError`. A recovering plane first waits out the owner's lease, and
-    if it is `patient`, for as long as the run is unfinished.
+    Raises `UnknownRunError`, `RunUnavailableError` or `TransportError`. A recovering plane first waits out the owner's
+    lease, and if it is `patient`, for as long as the run is unfinished. If it looks `again`, it asks only briefly.
     """
     services, question = run._services, Locate(run._key, run.id)
     link, keeper = services.link, services.keeper
-    patience, is_first = SILENT_BEATS * BEAT_SECONDS if link else 0, True
+    patience, is_first = (1 if again else SILENT_BEATS) * BEAT_SECONDS if link else 0, True
     deadline = trio.current_time() + patience
     with link.call(question, None) if link else nullcontext() as call:
-        owner = link and call and await _ask(link, call, link.owners.pop((run._key, run.id), None))
+        owner = link and call and await _ask(link, call, link.owners.get((run._key, run.id)))
         while not owner:
             stored = await run._read()
             if await run._look_here():
@@ -46,7 +46,8 @@ async def search(run: Run, *, patient: bool = False) -> RemoteRun | None:
             if keeper and (is_first or left == 0 or (patient and left)):
                 deadline = max(deadline, trio.current_time() + (left or 0) + patience + 4 * ROUND_SECONDS)
             elif trio.current_time() >= deadline:
-                raise run._unavailable()
+                is_deaf = link and trio.current_time() - link.heard_at > BEAT_SECONDS
+                raise cut_off(question) if is_deaf else run._unavailable()
             is_first = False
             if not link:
                 await trio.sleep(ROUND_SECONDS)

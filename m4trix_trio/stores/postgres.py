@@ -5,15 +5,18 @@ Its text columns are `bytea`, since `text` refuses NUL. No error holds the conne
 
 import itertools
 import re
+import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
+import trio
+
 from ..core.errors import ArgumentError, StoreError, StoreFormatError
 from ..extras import needs_extra
-from .sql import FORMAT_VERSION, Connection, DisconnectedError, Wanted, migrations_from, newer_format
+from .sql import FORMAT_VERSION, Connection, DisconnectedError, Select, Wanted, migrations_from, newer_format
 
 with needs_extra("postgres"):
     import psycopg
@@ -21,6 +24,7 @@ with needs_extra("postgres"):
     from psycopg.pq import Format
     from psycopg.sql import Identifier
 
+OPEN_SECONDS = 30
 _TYPES = {"serial": "bigint GENERATED ALWAYS AS IDENTITY", "integer": "bigint", "text": "bytea", "blob": "bytea"}
 _DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "30000", "fallback_application_name": "m4trix"}
 _SETTINGS = {
@@ -76,6 +80,15 @@ class _Connection(Connection):
             )
             self._settings = None
 
+    def select_named(self, context: int, name: str, low: int, high: int, order: str, count: int) -> Select:
+        """With `name = ?`, the planner may walk the positions instead, in the hope that the name is common."""
+        text = (
+            "SELECT * FROM (SELECT position, body FROM events WHERE context = ? AND name BETWEEN ? AND ?"
+            " AND (name, position) >= (?, ?) AND (name, position) < (?, ?)"
+            f" ORDER BY name {order}, position {order} LIMIT ?) AS arm"
+        )
+        return text, (context, name, name, name, low, name, high, count)
+
     def now(self) -> int:
         return int(self.execute("SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint")[0][0])
 
@@ -92,14 +105,24 @@ def _numbered(statement: str) -> bytes:
 
 
 class Postgres:
+    writes_in_parallel = True
+
     def __init__(self, dsn: str, schema: str, read_only: bool) -> None:
         self._parameters = {**_DEFAULTS, **_parsed(dsn), "client_encoding": "UTF8"}
         self._schema = schema
         self._read_only = read_only
         self._idle: deque[_Connection] = deque()
+        deadline = time.monotonic() + OPEN_SECONDS
+
+        def wanted() -> bool:
+            trio.from_thread.check_cancelled()
+            return time.monotonic() < deadline
+
         try:
-            with self._using(lambda: True) as db, db.raw.transaction():
+            with self._using(wanted) as db:
+                db.execute("BEGIN")
                 self._prepare(db)
+                db.execute("COMMIT")
         except BaseException:
             self.close()
             raise
@@ -159,6 +182,8 @@ class Postgres:
     def _prepare(self, db: _Connection) -> None:
         db.execute("SELECT pg_advisory_xact_lock(?)", _SCHEMA_LOCK)  # servers that start together take turns
         schema = db.raw.execute("SELECT oid FROM pg_namespace WHERE nspname = $1", [self._schema]).fetchone()
+        if schema and not db.raw.execute("SELECT has_schema_privilege($1::oid, 'USAGE')", schema).fetchall()[0][0]:
+            raise StoreError(f"This role may not use {self}. Grant it USAGE there, and CREATE if the schema is empty.")
         query = "SELECT relname FROM pg_class WHERE relnamespace = $1"
         tables = {name for (name,) in db.raw.execute(query, schema)} if schema else set()
         version = self._version(db, tables) if tables else 0

@@ -11,6 +11,8 @@ from ..core.errors import StoreError, StoreFormatError
 
 #: Whether anyone still waits for the answer.
 Wanted = Callable[[], bool]
+#: A statement, and its parameters.
+Select = tuple[str, tuple[object, ...]]
 
 #: SQLite takes 32,766 parameters in a statement.
 _ROWS_AT_ONCE = 2000
@@ -76,6 +78,10 @@ class Connection(ABC):
     def execute(self, statement: str, *parameters: object) -> list[Any]:
         """Return all its rows."""
 
+    @abstractmethod
+    def select_named(self, context: int, name: str, low: int, high: int, order: str, count: int) -> Select:
+        """One arm of a union: the position and body of events of one name, in a form that uses their index."""
+
     def now(self) -> int:
         """The database's time, in milliseconds since the epoch."""
         return now_ms()
@@ -94,6 +100,9 @@ class Connection(ABC):
 
 class Database(Protocol):
     """Blocking access, from worker threads. Every failure is a `StoreError`."""
+
+    #: Whether a transaction can get past another that is waiting.
+    writes_in_parallel: bool
 
     def reading(self, wanted: Wanted) -> AbstractContextManager[Connection]: ...
 

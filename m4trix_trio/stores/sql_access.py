@@ -19,6 +19,7 @@ from .sql import Connection, Database, DisconnectedError, Wanted
 from .sql_writes import Append, append_all
 
 T = TypeVar("T")
+_Block = Callable[[Wanted], AbstractContextManager[Connection]]
 
 READERS = 4
 MAX_GROUP_WRITES = 256
@@ -45,18 +46,12 @@ class Access:
         self._closed = False
 
     async def read(self, work: Callable[[Connection], T]) -> T:
-        def read() -> T:
-            self._check_open()
-            return self._perform(self._database.reading, work, [call])
-
-        call = _Call(work)
-        try:
-            return await trio.to_thread.run_sync(read, limiter=self._readers, abandon_on_cancel=True)
-        finally:
-            call.wanted = False
+        return await self._beside_the_writer(self._database.reading, work)
 
     async def write(self, work: Append | Callable[[Connection], Any], *, urgent: bool = False) -> Any:
-        """An append joins a group. Any other work has a transaction of its own."""
+        """An append joins a group. Any other work has a transaction of its own, and if `urgent` waits for no group."""
+        if urgent and self._database.writes_in_parallel and callable(work):
+            return await self._beside_the_writer(self._database.writing, work)
         await trio.lowlevel.checkpoint_if_cancelled()
         self._check_open()
         (self._writes.appendleft if urgent else self._writes.append)(call := _Call(work))
@@ -98,6 +93,17 @@ class Access:
             await trio.to_thread.run_sync(self._database.close, limiter=limiter)
             self._readers.total_tokens += 1  # so that a late read learns that the store is closed
 
+    async def _beside_the_writer(self, block: _Block, work: Callable[[Connection], T]) -> T:
+        def perform() -> T:
+            self._check_open()
+            return self._perform(block, work, [call])
+
+        call = _Call(work)
+        try:
+            return await trio.to_thread.run_sync(perform, limiter=self._readers, abandon_on_cancel=True)
+        finally:
+            call.wanted = False
+
     def _commit(self, group: list[_Call]) -> None:
         def work(db: Connection) -> list[Any]:
             first = group[0].work
@@ -116,12 +122,7 @@ class Access:
         for call, result in zip(group, results, strict=True):
             call.result = result
 
-    def _perform(
-        self,
-        block: Callable[[Wanted], AbstractContextManager[Connection]],
-        work: Callable[[Connection], T],
-        calls: list[_Call],
-    ) -> T:
+    def _perform(self, block: _Block, work: Callable[[Connection], T], calls: list[_Call]) -> T:
         def wanted() -> bool:
             return not self._closed and any(call.wanted for call in calls)
 

@@ -1,5 +1,6 @@
 """The ledger in SQL tables. Leases are by the database's clock, so those of the servers need not agree."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ..core.envelope import StoredEvent
@@ -55,18 +56,19 @@ class SqlLedger:
 
     async def take(self, plane: str, families: Collection[str]) -> list[Record]:
         def take(db: Connection) -> list[Record]:
-            # Locked first, so that the update also finds a child that the last owner was just committing.
-            given, theirs = [(family,) for family in families], "family IN (SELECT id FROM given)"
-            db.over("id", given, f"SELECT 1 FROM runs WHERE {theirs} ORDER BY token{db.for_update}")
+            # A frozen owner may hold some rows, and waiting for those would stall every write of this plane.
+            theirs, skipping = "family IN (SELECT id FROM given)", db.for_update and f"{db.for_update} SKIP LOCKED"
+            given, every = [(family,) for family in families], f"SELECT family FROM runs WHERE {theirs}"
+            leased = "SELECT 1 FROM planes WHERE planes.id = runs.owner AND planes.id <> ? AND expires > ?"
+            locked = Counter(db.over("id", given, f"{every} AND NOT EXISTS ({leased}){skipping}", plane, db.now()))
+            whole = [family for family, size in Counter(db.over("id", given, every)).items() if locked[family] == size]
             rows = db.over(
                 "id",
-                given,
+                whole,
                 "UPDATE runs SET owner = ?, fence = fence + 1,"
-                " deaths = deaths + CASE WHEN owner IN (?, ?) THEN 0 ELSE 1 END"
-                f" WHERE {theirs} AND NOT EXISTS"
-                " (SELECT 1 FROM planes WHERE planes.id = runs.owner AND planes.id <> ? AND expires > ?)"
+                f" deaths = deaths + CASE WHEN owner IN (?, ?) THEN 0 ELSE 1 END WHERE {theirs}"
                 " RETURNING token, fence, family, context, run_id, deaths, charter, progress",
-                *(plane, plane, NOBODY, plane, db.now()),
+                *(plane, plane, NOBODY),
             )
             query = "SELECT id, namespace, context_id FROM contexts WHERE id IN (SELECT id FROM given)"
             keys = {id: StoreKey(*key) for id, *key in db.over("id", [(row[3],) for row in rows], query)}

@@ -1,6 +1,7 @@
 """One context's events in SQL tables, for the length of one transaction."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Self
 
 from ..core.envelope import StoredEvent
@@ -53,14 +54,16 @@ class SqlLog(ContextLog):
     def find(
         self, names: Sequence[str] | None, low: int, high: int, count: int, *, newest: bool
     ) -> list[tuple[int, StoredEvent]]:
+        order, rows = "DESC" * newest, []
+        if names is None:
+            query = "SELECT position, body FROM events WHERE context = ? AND position >= ? AND position < ?"
+            rows = self._db.execute(f"{query} ORDER BY position {order} LIMIT ?", self.id, low, high, count)
         # A select for each name lets the database merge ranges of the index, where `IN` would scan or sort.
-        select = "SELECT position, body FROM events WHERE context = ? AND position >= ? AND position < ?"
-        selects = [(select, ())] if names is None else [(f"{select} AND name = ?", (name,)) for name in set(names)]
-        rows: list[tuple[int, bytes]] = []
+        selects = [self._db.select_named(self.id, name, low, high, order, count) for name in set(names or ())]
         for first in range(0, len(selects), _NAMES_AT_ONCE):
-            some = selects[first : first + _NAMES_AT_ONCE]
-            query = f"{' UNION ALL '.join(text for text, _ in some)} ORDER BY position {'DESC' * newest} LIMIT ?"
-            rows += self._db.execute(query, *(each for _, name in some for each in (self.id, low, high, *name)), count)
+            texts, parameters = zip(*selects[first : first + _NAMES_AT_ONCE], strict=True)
+            query = f"{' UNION ALL '.join(texts)} ORDER BY position {order} LIMIT ?"
+            rows += self._db.execute(query, *chain(*parameters), count)
         rows.sort()
         return [
             (position, StoredEvent.from_json(body)) for position, body in (rows[-count:] if newest else rows[:count])

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..core.errors import ArgumentError, StoreError, StoreFormatError
-from .sql import FORMAT_VERSION, Connection, Wanted, migrations_from, newer_format
+from .sql import FORMAT_VERSION, Connection, Select, Wanted, migrations_from, newer_format
 
 T = TypeVar("T")
 
@@ -32,11 +32,17 @@ class _Connection(Connection):
     def __init__(self, raw: sqlite3.Connection) -> None:
         self._raw = raw
 
+    def select_named(self, context: int, name: str, low: int, high: int, order: str, count: int) -> Select:
+        text = "SELECT position, body FROM events WHERE context = ? AND name = ? AND position >= ? AND position < ?"
+        return text, (context, name, low, high)
+
     def execute(self, statement: str, *parameters: object) -> list[Any]:
         return self._raw.execute(statement, parameters).fetchall()
 
 
 class SqliteFile:
+    writes_in_parallel = False
+
     def __init__(self, path: Path, read_only: bool) -> None:
         self._path = path
         self._readers: deque[sqlite3.Connection] = deque()

@@ -1,8 +1,8 @@
 """The rules of a run, stated a second time: pure, synchronous, and sharing no code with the runtime.
 
-A `Run` has no tasks and no clock. Tell it what each agent or outsider does, in any order, and it says
-what must follow. The property tests drive the real plane and this model in step. The numbers are
-those of the guarantees in `docs/semantics.md`.
+A `Run` has no tasks and no clock, and neither has the `Record` that a store keeps of it. Tell it what each agent or
+outsider does, in any order, and it says what must follow. The property tests drive the real plane and this model in
+step. The numbers are those of the guarantees in `docs/semantics.md`.
 """
 
 import math
@@ -244,3 +244,52 @@ class Run:
         if (event := self.mailboxes[agent].current) is None:
             raise ValueError(f'Agent "{agent}" is idle, so it can do nothing.')
         return event
+
+
+class Record:
+    """What the store has of a recoverable run, which is all that outlives a crash."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.events: list[Event] = []
+        self.fence = self.strikes = 0
+        #: For each agent: how many of its events it has finished with, and the attempts and emits of the next.
+        self._finished = dict.fromkeys(network.agents, 0)
+        self._attempts = dict.fromkeys(network.agents, 1)
+        self._emits: dict[str, set[tuple[int, str, object]]] = {name: set() for name in network.agents}
+
+    def accepts(self, fence: int) -> bool:
+        """G23: only the latest owner writes."""
+        return fence == self.fence
+
+    def store(self, event: Event, by: tuple[str, int] | None = None) -> None:
+        """A durable event. An emit comes with its agent, and its number among the durable emits of its attempt."""
+        self.events.append(event)
+        if by is not None:
+            self._emits[by[0]].add((by[1], event.name, event.value))
+
+    def finish(self, agent: str) -> None:
+        """G21: from here on the invocation never runs again."""
+        self._finished[agent] += 1
+        self._attempts[agent], self._emits[agent] = 1, set()
+
+    def next_invocation(self, agent: str) -> tuple[Event, int] | None:
+        """G21: the only trigger that the agent may be given now, and the attempt."""
+        heard = [event for event in self.events if self.network.agents[agent].hears(event)]
+        queue = [event for event in heard[self._finished[agent] :] if not self.network.ends_on(event)]
+        return (queue[0], self._attempts[agent]) if queue else None
+
+    def repeats(self, agent: str, number: int, event: Event) -> bool:
+        """G22: then nothing is published."""
+        return (number, event.name, event.value) in self._emits[agent]
+
+    def take(self) -> None:
+        self.fence += 1
+
+    def resume(self, deaths: int) -> Ending | None:
+        """G23: the new owner's first write, after this many owners have died since the last. It may fail the run."""
+        interrupted = [agent for agent in self.network.agents if self.next_invocation(agent)]
+        for agent in interrupted:
+            self._attempts[agent] += 1
+        self.strikes += deaths if interrupted else 0
+        return Ending("failed", "crash-loop") if self.strikes >= 3 else None

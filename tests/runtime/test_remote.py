@@ -13,6 +13,7 @@ from m4trix_trio import (
     RunEndedError,
     RunLimitExceededError,
     RunUnavailableError,
+    TransportError,
     UnknownRunError,
 )
 from m4trix_trio.transports import MemoryTransport
@@ -40,11 +41,14 @@ from tests.kit import (
 
 
 class Cuttable(MemoryTransport):
-    cut = False
+    """Drops what is sent by the planes whose ids begin with `cut`."""
 
-    def send(self, *message):
-        if not self.cut:
-            super().send(*message)
+    cut, sent = None, 0
+
+    def send(self, network, address, data):
+        self.sent += len(data)
+        if self.cut is None or not data[2:].lstrip(b" ").startswith(self.cut):
+            super().send(network, address, data)
 
 
 @on(Ask)
@@ -135,7 +139,7 @@ async def test_an_owner_that_stops_answering_gives_a_clear_error_in_bounded_time
         far = await other.attach(**ids(run))
         async with far.events() as events:
             assert (await anext(events)).name == "start"
-            other.transport.cut = True
+            other.transport.cut = owner._services.hub.id.encode()
             with trio.fail_after(7), pytest.raises(RunUnavailableError, match="stopped answering"):
                 await anext(events)
         for call in far.wait, lambda: far.publish(Note()):
@@ -144,8 +148,41 @@ async def test_an_owner_that_stops_answering_gives_a_clear_error_in_bounded_time
         far.cancel()
         await trio.sleep(7)
         assert ("could not cancel" in caplog.text, owner.statistics().subscribers) == (True, 0)
-        other.transport.cut = False
+        other.transport.cut = None
         await far.publish(Done())
+
+
+async def test_a_dead_transport_is_not_taken_for_a_dead_owner_and_a_wait_finds_the_end_in_history(autojump_clock):
+    async def end_unheard():
+        await trio.sleep(1)
+        other.transport.cut = b""
+        await runs[0].publish(Done(3))
+
+    async with planes() as (owner, other), trio.open_nursery() as nursery:
+        runs = [await owner.start(Start()) for _ in range(2)]
+        ending, going = [await other.attach(**ids(run)) for run in runs]
+        async with going.events(after=(await stored(owner, going))[0]) as events:
+            nursery.start_soon(end_unheard)
+            assert (await ending.wait()).result(Done) == Done(3)
+            for call in lambda: anext(events), lambda: going.publish(Note()):
+                with pytest.raises(TransportError, match="out of reach"):
+                    await call()
+        await trio.sleep(10)
+
+
+async def test_far_readers_share_one_copy_of_each_event_whenever_they_join(autojump_clock):
+    async def read(delay):
+        await trio.sleep(delay)
+        async with (await other.attach(**ids(run))).events() as events:
+            assert names(await collect(events)) == ["start", *["bag"] * 10, "done", COMPLETED]
+
+    async with planes() as (owner, other), trio.open_nursery() as nursery:
+        run = await owner.start(Start())
+        for n in range(30):
+            nursery.start_soon(read, n * 0.0005)
+        for payload in *[Bag("x" * 100_000)] * 10, Done():
+            await run.publish(payload)
+    assert other.transport.sent < 1_100_000
 
 
 async def test_a_far_reader_keeps_a_bridges_run_from_being_cancelled(autojump_clock):

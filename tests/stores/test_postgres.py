@@ -125,6 +125,29 @@ async def test_a_schema_that_is_not_ours_to_use_is_refused(dsn, change, message)
         assert await payloads(store) == [1]
 
 
+async def test_opening_can_be_cancelled_while_another_session_holds_a_lock(dsn):
+    async with open_postgres_store(dsn):
+        with psycopg.connect(dsn) as other, trio.move_on_after(0.3) as waiting:
+            other.execute("LOCK m4trix.m4trix_format")
+            async with open_postgres_store(dsn):
+                pass
+    assert waiting.cancelled_caught
+
+
+async def test_a_page_of_some_names_reads_only_its_own_rows(dsn):
+    async with open_postgres_store(dsn) as store:
+        await store.append(KEY, [new_event("rare"), *(new_event("ab"[n % 2]) for n in range(5000))])
+        sql(dsn, "ANALYZE")
+        for name in "a", "rare":
+
+            def plan(db, name=name):
+                text, parameters = db.select_named(1, name, 0, 5001, "DESC", 3)
+                return str(db.execute(f"EXPLAIN ANALYZE {text}", *parameters))
+
+            steps = await store._access.read(plan)
+            assert ("events_by_name" in steps, "Sort" in steps, "Removed" in steps) == (True, False, False)
+
+
 async def test_read_only_makes_and_changes_nothing(dsn):
     with pytest.raises(StoreFormatError, match="empty"):
         async with open_postgres_store(dsn, read_only=True):

@@ -35,6 +35,12 @@ async def test_contexts_are_deleted_by_age_and_by_principal(db, monkeypatch):
         assert await store._access.read(lambda db: db.execute("SELECT count(*) FROM events")) == [(5,)]
 
 
+def test_a_libpq_string_is_not_taken_for_a_path_and_is_never_shown(postgres):
+    given = f"host=127.0.0.1 port={postgres.port} user=m4trix password=swordfish"
+    result = run("-m", "m4trix_trio.cli", "sessions", "--db", given)
+    assert ("authentication failed" in result.stderr, "swordfish" in result.stderr) == (True, False)
+
+
 def test_the_command_prunes_and_keeps_sessions_in_either_store(db, monkeypatch):
     def m4trix(*arguments):
         result = run("-m", "m4trix_trio.cli", *arguments, "--db", db)

@@ -157,7 +157,7 @@ def sql(script):
 @pytest.mark.parametrize(
     ("spoil", "says"),
     [
-        (sql("PRAGMA user_version = 2"), "newer format version 2"),
+        (sql("PRAGMA user_version = 99"), "newer format version 99"),
         (sql("PRAGMA application_id = 0"), "another program's"),
         (sql("PRAGMA application_id = 7; PRAGMA journal_mode = DELETE"), "another program's"),
         (sql("DROP TABLE events"), "damaged"),

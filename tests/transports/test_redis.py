@@ -125,6 +125,32 @@ async def test_a_reader_that_missed_something_gets_an_error_and_never_a_gap(redi
                 assert await notes(events) == [0, 1]
 
 
+async def test_a_server_that_stops_during_an_outage_leaves_an_error_and_one_that_signed_off_none(redis, monkeypatch):
+    monkeypatch.setattr(sender, "CHECK_SECONDS", 0.2)
+    monkeypatch.setattr(receiver, "ROLL_CALL_SECONDS", 1.5)
+    async with plane_at(redis.url) as here, here.subscribe("main") as events:
+        async with plane_at(redis.url) as there:
+            await there.execute(Start(1))
+        await trio.to_thread.run_sync(redis.restart)
+        await trio.sleep(2)
+        async with plane_at(redis.url) as there:
+            await there.execute(Start(2))
+            assert [await notes(events), await notes(events)] == [[0], [0, 1]]
+            await trio.to_thread.run_sync(redis.stop)
+            await there.execute(Start(3))
+        await trio.to_thread.run_sync(redis.start)
+        with pytest.raises(TransportError, match="missed"):
+            await notes(events)
+
+
+async def test_subscriptions_come_and_go_without_using_up_connections(redis):
+    async with plane_at(redis.url) as plane, coredis.Redis.from_url(redis.url) as client:
+        for _ in range(150):
+            async with plane.subscribe("main"):
+                await trio.sleep(0.002)
+        assert (await client.info())["total_connections_received"] < 10
+
+
 async def test_streams_are_trimmed_by_size_and_by_age_and_every_key_expires(redis, monkeypatch):
     monkeypatch.setattr(connection, "KEEP_BYTES", 20_000)
     key = connection.stream_key("4:test:channel:main")

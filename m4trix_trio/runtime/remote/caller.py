@@ -11,15 +11,16 @@ import trio
 from ...agents.host import Expectation
 from ...core.codec import Draft
 from ...core.envelope import Envelope, new_id
-from ...core.errors import ReplyTimeoutError, RunHandedOverError, RunUnavailableError
+from ...core.errors import ReplyTimeoutError
 from ...core.events import listed
 from ...core.outcome import Outcome
 from ...stores import StoreKey
 from ...wiring.routes import Route
 from ..live import ended_error
 from ..readers import Reader
+from .following import Following
 from .link import Link
-from .messages import Answer, Began, Cancel, Ended, Events, Follow, Publish, Question, Wait
+from .messages import Cancel, Follow, Publish, Question, Wait
 
 if TYPE_CHECKING:
     from ..services import Services
@@ -32,8 +33,7 @@ class RemoteRun:
         self, link: Link, services: Services, owner: str, key: StoreKey, run_id: str, on_end: Callable[[Outcome], None]
     ) -> None:
         self._link = link
-        self._routes = services.routes
-        self._recovering = services.keeper is not None
+        self._services = services
         self._owner = owner
         self._run = key, run_id
         self._on_end = on_end
@@ -42,7 +42,8 @@ class RemoteRun:
         await self._ask(Cancel(*self._run, reason))
 
     async def wait(self) -> None:
-        self._ended(await self._ask(Wait(*self._run)))
+        ended = await self._ask(Wait(*self._run))
+        self._on_end(self._services.routes.outcome(ended.end, ended.terminal))
 
     async def publish(self, route: Route, draft: Draft, correlation_id: str | None) -> None:
         await self._ask(Publish(*self._run, route.name, not route.durable, draft[1], route.channels, correlation_id))
@@ -69,32 +70,17 @@ class RemoteRun:
         self, reader: Reader, *, holds: bool = False, correlation_id: str | None = None
     ) -> AsyncIterator[tuple[str, int] | None]:
         """As `HeldRun.followed_by`, or None if the run has ended."""
-
-        def take(answer: Answer | Exception) -> None:
-            try:
-                if isinstance(answer, Events):
-                    for event in answer.events:
-                        reader.push(self._routes.decode(event))
-                    return
-                if isinstance(answer, Ended):
-                    self._ended(answer)
-            except Exception as error:  # this plane's class does not fit the event
-                answer = error
-            if self._recovering and isinstance(answer, RunUnavailableError):
-                answer = RunHandedOverError(f"{answer} If it has died, the run is recovered. Attach to it again.")
-            reader.finish(answer if isinstance(answer, Exception) else None)
-
-        with self._link.call(Follow(*self._run, reader.channel, correlation_id, holds), self._owner) as call:
-            if isinstance(first := await call.answer(), Began):
-                call.divert(take)
-                yield first.token, first.delivered
-            else:
-                self._ended(first)
-                yield None
+        question = Follow(*self._run, reader.channel, correlation_id, holds)
+        following: Following = self._link.followings.get((self._owner, question)) or Following(
+            self._link, self._services, self._owner, question
+        )
+        with following.joined_by(reader, self._on_end):
+            position = following.position
+            await following.answered.wait()
+            if not (position := position or following.began) and following.error is not None:
+                raise following.error
+            yield position
 
     async def _ask(self, question: Question) -> Any:
         with self._link.call(question, self._owner) as call:
             return await call.answer()
-
-    def _ended(self, answer: Ended) -> None:
-        self._on_end(self._routes.outcome(answer.end, answer.terminal))

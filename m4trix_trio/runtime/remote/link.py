@@ -6,6 +6,7 @@ it up, so neither waits for ever on a plane that has died. With no call open, no
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from typing import Any
 
 import trio
 
-from ...core.errors import M4trixError, PlaneClosedError, RunUnavailableError
+from ...core.errors import M4trixError, PlaneClosedError, RunUnavailableError, TransportError
 from ...core.scheduling import Alarm
 from ...observe.log import Log
 from ...stores import StoreKey
@@ -84,11 +85,16 @@ class Link:
         self._calls: dict[str, Call] = {}
         self._served: dict[str, _Served] = {}
         self._count = 0
+        self._deaf_beats = 0
         self._busy = Alarm()
         self._listening = trio.CancelScope()
         self._closed = trio.Event()
         #: Set while answers can reach this plane.
         self.ready = trio.Event()
+        #: When anything last came in. It hears itself too, which tells a dead peer from a dead transport.
+        self.heard_at = -math.inf
+        #: What its readers follow, by owner and question.
+        self.followings: dict[tuple[str, Question], Any] = {}
         #: Where runs were last found.
         self.owners: OrderedDict[tuple[StoreKey, str], str] = OrderedDict()
 
@@ -140,6 +146,7 @@ class Link:
         except ValueError as error:
             self._log.error("Another plane sent a message that this one cannot read.", error)
             return
+        self.heard_at = trio.current_time()
         if frame.sender == self._id:
             return
         match body := frame.body:
@@ -166,7 +173,7 @@ class Link:
         self._listening.cancel()
         for call in list(self._calls.values()):
             if call.peer is not None:
-                self._give_up(call, _unavailable(call, "lost messages on their way here"))
+                self._give_up(call, cut_off(call.question))
         for served in self._served.values():
             served.scope.cancel()
 
@@ -189,8 +196,11 @@ class Link:
         while True:
             if not self._calls and not self._served:
                 await self._busy.wait()
+                self.heard_at = max(self.heard_at, trio.current_time() - BEAT_SECONDS / 2)
             await trio.sleep(BEAT_SECONDS)
-            by_peer: dict[str, list[str]] = {}
+            is_deaf = trio.current_time() - self.heard_at > 2 * BEAT_SECONDS
+            self._deaf_beats = SILENT_BEATS if is_deaf else max(self._deaf_beats - 1, 0)
+            by_peer: dict[str, list[str]] = {self._id: []}
             sides: list[tuple[str, Call | _Served]] = [*self._calls.items(), *self._served.items()]
             for id, side in sides:
                 if side.peer is None:
@@ -199,7 +209,7 @@ class Link:
                 if side.silence <= SILENT_BEATS:
                     by_peer.setdefault(side.peer, []).append(id)
                 elif isinstance(side, Call):
-                    self._give_up(side, _unavailable(side, "has stopped answering: it has died, or is cut off"))
+                    self._give_up(side, (cut_off if self._deaf_beats else _silent)(side.question))
                 else:
                     side.scope.cancel()
             for peer, ids in by_peer.items():
@@ -242,8 +252,14 @@ class Link:
         )
 
 
-def _unavailable(call: Call, what: str) -> RunUnavailableError:
-    return RunUnavailableError(
-        f"The plane of run {call.question.run_id!r} {what}. "
-        "What was asked of it may or may not have happened; the run's history says which."
+_UNSURE = "What was asked of it may or may not have happened; the run's history says which."
+
+
+def _silent(question: Question) -> RunUnavailableError:
+    return RunUnavailableError(f"The plane of run {question.run_id!r} has died, or has stopped answering. {_UNSURE}")
+
+
+def cut_off(question: Question) -> TransportError:
+    return TransportError(
+        f"The transport is down or has lost messages, so run {question.run_id!r} is out of reach. Try again. {_UNSURE}"
     )

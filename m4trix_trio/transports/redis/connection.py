@@ -38,19 +38,21 @@ class Server:
 
     async def use(self, work: Callable[[Client], Awaitable[object]]) -> TransportError | None:
         """Do some work on a new connection, and return its failure."""
+        failure = None
         try:
             client = coredis.Redis.from_url(self._url, retry_policy=NoRetryPolicy(), connect_timeout=COMMAND_SECONDS)
             async with client:
                 await work(client)
-        except Exception as error:
+        except* Exception as errors:
+            error: Exception = errors
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
-            return TransportError(f"{self} failed: {error or type(error).__name__}")
-        return None
+            failure = TransportError(f"{self} failed: {str(error) or type(error).__name__}")
+        return failure
 
-    async def keep_using(self, work: Callable[[Client], Awaitable[object]]) -> None:
-        """Begin the work again after each failure, until it returns. An outage is logged once."""
-        while error := await self.use(work):
+    async def keep_using(self, work: Callable[[Client], Awaitable[object]], done: Callable[[], bool]) -> None:
+        """Begin the work again after each failure, until it returns or is `done`. An outage is logged once."""
+        while not done() and (error := await self.use(work)):
             if not self._down:
                 Log(DEFAULT_LOGGER).warning(f"{error}. Runs go on, out of other planes' reach until it is back.")
             self._down = True
@@ -61,6 +63,9 @@ class Server:
             result = await client.eval(_SCRIPT, keys, [action, int(KEEP_SECONDS * 1000), KEEP_BYTES, *arguments])
         self._down &= action != "send"
         return result
+
+
+SENDERS = f"{PREFIX}senders"
 
 
 def stream_key(topic: str) -> str:

@@ -10,14 +10,18 @@ from typing import Any
 
 import trio
 
+from ...core.envelope import new_id
 from ...core.errors import TransportError
 from ...core.scheduling import Pacer, pacing_clock
 from ..interface import Listener
-from .connection import COMMAND_SECONDS, Client, Server, keys_of, stream_key
+from .connection import COMMAND_SECONDS, PREFIX, SENDERS, Client, Server, keys_of, stream_key
+from .sender import CHECK_SECONDS
 
 LOOK_SECONDS = 1
 SUBSCRIBE_SECONDS = 5
+ROLL_CALL_SECONDS = 3 * CHECK_SECONDS
 _ENTRIES_AT_ONCE = 16
+_RING = "redis.call('XADD', KEYS[1], 'MAXLEN', 1, '*', 'ring', '') redis.call('EXPIRE', KEYS[1], 60)"
 
 _Id = tuple[int, ...]
 
@@ -39,7 +43,12 @@ class Receiver:
         self._server = server
         self._subscriptions: dict[_Subscription, None] = {}
         self._next_look = 0.0
-        self._waiting = trio.CancelScope()
+        self.closed = False
+        #: A stream of its own ends a blocking read. Cancelling one would cost coredis a place in its pool for good.
+        self._bell, self._rung_at = f"{PREFIX}bell:{new_id()}", "0-0"
+        self._has_new = trio.Event()
+        #: Redis's time at the last look, and at the last one before an outage whose roll has not been called yet.
+        self._looked_at = self._cut_off_at = 0
 
     @asynccontextmanager
     async def subscribe(
@@ -48,7 +57,7 @@ class Receiver:
         """`decode` makes the messages of an entry."""
         self._subscriptions[subscription := _Subscription(topic, decode, listener)] = None
         self._next_look = 0
-        self._waiting.cancel()
+        self._has_new.set()
         try:
             with trio.move_on_after(SUBSCRIBE_SECONDS):
                 await subscription.placed.wait()
@@ -59,38 +68,64 @@ class Receiver:
             self._remove(subscription)
 
     def close(self) -> None:
+        """`serve` returns. Cancelled while it connects, coredis would log an error."""
+        self.closed = True
+        self._has_new.set()
         for subscription in list(self._subscriptions):
             self._fail(subscription, "The transport was closed. Open the plane inside its `async with` block.")
 
     async def serve(self, client: Client) -> None:
-        self._next_look = 0
+        self._cut_off_at = self._cut_off_at or self._looked_at
+        witnesses = [each for each in self._subscriptions if each.placed.is_set()]
+        behind = await self._look(client)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._ring_for_new, client)
+            if self._cut_off_at:
+                nursery.start_soon(self._call_roll, client, witnesses, self._looked_at)
+            while not self.closed:
+                await self._read(client, behind)
+                behind = await self._look(client) if trio.current_time() >= self._next_look else []
+            nursery.cancel_scope.cancel()
+
+    async def _read(self, client: Client, behind: list[_Subscription]) -> None:
+        topics: dict[str, list[_Subscription]] = {}
+        for subscription in self._subscriptions:
+            if subscription.placed.is_set():
+                topics.setdefault(stream_key(subscription.topic), []).append(subscription)
+        after = {key: "{}-{}".format(*min(each.id for each in some)) for key, some in topics.items()}
+        with trio.fail_after(COMMAND_SECONDS):
+            block = None if behind else LOOK_SECONDS * 1000
+            found = await client.xread({**after, self._bell: self._rung_at}, _ENTRIES_AT_ONCE, block) or {}
+        for ring in found.pop(self._bell.encode(), ()):
+            self._rung_at = "{}-{}".format(*_parsed(ring.identifier))
+        for subscription in behind:
+            if stream_key(subscription.topic).encode() not in found:
+                self._lose(subscription)
+        for key, entries in found.items():
+            for entry in entries:
+                await self._deliver(topics[key.decode()], _parsed(entry.identifier), entry.field_values)
+
+    async def _ring_for_new(self, client: Client) -> None:
         while True:
-            self._waiting = trio.CancelScope()
-            behind = await self._look(client) if trio.current_time() >= self._next_look else []
-            topics: dict[str, list[_Subscription]] = {}
-            for subscription in self._subscriptions:
-                if subscription.placed.is_set():
-                    topics.setdefault(stream_key(subscription.topic), []).append(subscription)
-            after = {key: "{}-{}".format(*min(each.id for each in some)) for key, some in topics.items()}
-            with self._waiting, trio.fail_after(COMMAND_SECONDS if after else float("inf")):
-                if not after:
-                    await trio.sleep_forever()
-                found = await client.xread(after, _ENTRIES_AT_ONCE, None if behind else LOOK_SECONDS * 1000) or {}
-            if self._waiting.cancelled_caught:
-                continue
-            for subscription in behind:
-                if stream_key(subscription.topic).encode() not in found:
-                    self._lose(subscription)
-            for key, entries in found.items():
-                for entry in entries:
-                    await self._deliver(topics[key.decode()], _parsed(entry.identifier), entry.field_values)
+            await self._has_new.wait()
+            self._has_new = trio.Event()
+            await client.eval(_RING, [self._bell])
+
+    async def _call_roll(self, client: Client, witnesses: list[_Subscription], back_at: int) -> None:
+        """A sender that was there before an outage and has not come back took what it could not send with it."""
+        await trio.sleep(ROLL_CALL_SECONDS)
+        if await client.zcount(SENDERS, self._cut_off_at - 2000 * CHECK_SECONDS, back_at):
+            for each in witnesses:
+                self._lose(each)
+        self._cut_off_at = 0
 
     async def _look(self, client: Client) -> list[_Subscription]:
         """Place new subscriptions at their topics' tips, and return the others that are not there."""
         self._next_look = trio.current_time() + LOOK_SECONDS
         subscriptions = list(self._subscriptions)
         topics = dict.fromkeys(each.topic for each in subscriptions)
-        tips = dict(zip(topics, await self._server.script(client, "look", keys_of(topics)), strict=True))
+        self._looked_at, *ends = await self._server.script(client, "look", keys_of(topics))
+        tips = dict(zip(topics, ends, strict=True))
         for each in subscriptions:
             if not each.placed.is_set():
                 each.id, each.tag = _parsed(tips[each.topic][0]), tips[each.topic][1]

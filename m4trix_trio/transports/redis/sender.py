@@ -12,7 +12,7 @@ import trio
 from ...core.envelope import new_id
 from ...core.scheduling import Alarm
 from . import connection
-from .connection import PREFIX, Client, Server, keys_of
+from .connection import PREFIX, SENDERS, Client, Server, keys_of
 
 BATCH_BYTES = 128 * 1024
 MAX_WAITING_BYTES = 128 * 1024 * 1024
@@ -52,7 +52,7 @@ class Sender:
         self._more.ring()
 
     def close(self) -> None:
-        """`serve` returns once everything is sent."""
+        """`serve` returns once everything is sent, and it has signed off."""
         self._closed = True
         self._more.ring()
 
@@ -65,6 +65,7 @@ class Sender:
             if self.done and not self._closed:
                 with trio.move_on_after(CHECK_SECONDS):
                     await self._more.wait()
+        await client.zrem(SENDERS, [self._id])
 
     def _next_batch(self) -> dict[str, tuple[bytes, int]]:
         self._number += 1
@@ -82,7 +83,10 @@ class Sender:
 
     async def _send_batch(self, client: Client, batch: dict[str, tuple[bytes, int]]) -> None:
         async def attempt(knows_of_loss: bool) -> int:
-            keys, parts = [*keys_of(batch), f"{PREFIX}sender:{self._id}"], (x for pair in batch.values() for x in pair)
+            keys, parts = (
+                [*keys_of(batch), SENDERS, f"{PREFIX}sender:{self._id}"],
+                (x for pair in batch.values() for x in pair),
+            )
             return int(
                 await self._server.script(client, "send", keys, self._id, self._number, int(knows_of_loss), *parts)
             )

@@ -31,9 +31,9 @@ local function save(index, tip)
   redis.call('PEXPIRE', KEYS[index + 1], keep_ms)
 end
 
--- Returns the id and the tag at the end of each topic.
+-- Returns the time, and then the id and the tag at the end of each topic.
 if action == 'look' then
-  local ends = {}
+  local ends = { now }
   for index = 1, #KEYS, 2 do
     local tip = load(index)
     save(index, tip)
@@ -42,7 +42,8 @@ if action == 'look' then
   return ends
 end
 
--- Otherwise it appends a sender's numbered batch, once, and returns the time. The last key holds the sender's count.
+-- Otherwise it appends a sender's numbered batch, once, and returns the time. The last two keys are
+-- the senders that have not signed off, each with its last time, and this one's count.
 -- If Redis has forgotten the batch before, and the sender does not know that yet, it does nothing and returns 0.
 local sender, number, knows = ARGV[4], tonumber(ARGV[5]), ARGV[6] == '1'
 local count = tonumber(redis.call('GET', KEYS[#KEYS]) or 0)
@@ -51,7 +52,7 @@ if count >= number then
 elseif count < number - 1 and not knows then
   return 0
 end
-for index = 1, #KEYS - 1, 2 do
+for index = 1, #KEYS - 2, 2 do
   local tip, data, lost_until = load(index), ARGV[6 + index], tonumber(ARGV[7 + index])
   local tag = sender .. ':' .. ARGV[5]
   if tip.epoch <= lost_until then
@@ -64,5 +65,8 @@ for index = 1, #KEYS - 1, 2 do
   end
   save(index, tip)
 end
+redis.call('ZADD', KEYS[#KEYS - 1], now, sender)
+redis.call('ZREMRANGEBYSCORE', KEYS[#KEYS - 1], 0, now - 86400000)
+redis.call('PEXPIRE', KEYS[#KEYS - 1], keep_ms)
 redis.call('SET', KEYS[#KEYS], number, 'PX', keep_ms)
 return now

@@ -55,24 +55,23 @@ async def open_transport(url: str) -> AsyncIterator[Transport]:
     if error := await server.use(lambda client: server.script(client, "look", [])):
         raise error
     transport = RedisTransport(sender := Sender(server), receiver := Receiver(server))
-    # Shielded, because a cancelled plane still has run ends to tell.
-    sending, receiving = trio.CancelScope(shield=True), trio.CancelScope(shield=True)
+    life = trio.CancelScope(shield=True)  # a cancelled plane still has run ends to tell
 
-    async def serve(scope: trio.CancelScope, half: Sender | Receiver) -> None:
-        with scope:
-            await server.keep_using(half.serve)
+    async def serve() -> None:
+        with life:
+            async with trio.open_nursery() as halves:
+                halves.start_soon(server.keep_using, sender.serve, lambda: False)
+                halves.start_soon(server.keep_using, receiver.serve, lambda: receiver.closed)
 
     with ungrouped:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(serve, sending, sender, name="m4trix redis sender")
-            nursery.start_soon(serve, receiving, receiver, name="m4trix redis receiver")
+            nursery.start_soon(serve, name="m4trix redis")
             try:
                 yield transport
             finally:
                 transport.closed = True
                 sender.close()
                 receiver.close()
-                sending.relative_deadline = 0 if sender.done else CLOSE_SECONDS
-                receiving.cancel()
+                life.relative_deadline = CLOSE_SECONDS
     if not sender.done:
         Log(DEFAULT_LOGGER).warning(f"{server} did not take the last events, so other planes will miss them.")

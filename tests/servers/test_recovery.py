@@ -1,0 +1,91 @@
+"""Real processes on SQLite and on PostgreSQL, killed, frozen and replaced."""
+
+import signal
+from contextlib import suppress
+
+import httpx
+import pytest
+import trio
+
+from m4trix_trio.testing import check_history
+from tests.kit import COMPLETED, names, open_db
+
+from .app import network
+from .kit import Stream, client, servers
+
+pytestmark = pytest.mark.filterwarnings("ignore:Async generator:ResourceWarning")
+
+COUNTED = [*["note"] * 150, "done", COMPLETED]
+
+
+async def histories(db):
+    async with open_db(db, read_only=True) as store:
+        found = [(await store.read_context(key)).events for key in await store.list_contexts("anonymous")]
+    assert [each for events in found for each in check_history(events, network=network)] == []
+    return found
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "deployed"])
+async def test_a_client_that_reconnects_gets_the_rest_of_its_run(db, how):
+    async with client() as http:
+        counting, asking = Stream(http, "start", 150), Stream(http)
+        options = "--db", db, "--recover", "--lease", "2", "--grace", "1"
+        with servers(1, *options) as (old,):
+            async with asking.at(old), counting.at(old):
+                await asking.until("ask")
+                await counting.until("note")
+                old.send_signal(how)
+                with suppress(httpx.RemoteProtocolError):
+                    assert await counting.until("m4trix:") is None
+            assert old.wait(30) == (0 if how == signal.SIGTERM else -how)
+        with servers(1, *options) as (new,):
+            async with counting.at(new), asking.at(new):
+                assert await asking.answer(new, 7) == 202
+                for stream in counting, asking:
+                    await stream.until("m4trix:")
+    assert (counting.names, asking.names) == (COUNTED, ["ask", "token", "done", COMPLETED])
+    assert [event["payload"]["n"] for event in counting.events[:150]] == list(range(150))
+    assert sorted(map(len, await histories(db))) == [5, 153]
+
+
+async def test_a_frozen_owner_that_thaws_has_its_writes_refused(db):
+    with servers(3, "--db", db, "--recover", "--lease", "2") as (frozen, *others):
+        async with client() as http:
+            streams = [Stream(http, "start", 150) for _ in range(5)]
+            for stream in streams:
+                async with stream.at(frozen):
+                    await stream.until("note")
+            while True:  # frozen inside a commit, it would keep SQLite's one lock from everyone
+                frozen.send_signal(signal.SIGSTOP)
+                with trio.move_on_after(7 if "://" in db else 0.3):
+                    async with open_db(db) as store:
+                        await store.ledger.renew("probe", "none", 1)
+                        break
+                frozen.send_signal(signal.SIGCONT)
+                await trio.sleep(0.003)
+            with trio.fail_after(60):
+                while any(events[-1].name != COMPLETED for events in await histories(db)):  # noqa: ASYNC110
+                    await trio.sleep(0.2)
+                frozen.send_signal(signal.SIGCONT)
+                while "taken it over" not in frozen.log():  # noqa: ASYNC110
+                    await trio.sleep(0.1)
+            async with streams[-1].at(frozen):
+                await streams[-1].until("m4trix:")
+        assert not any("taken it over" in other.log() for other in others)
+    assert [names(events)[1:] for events in await histories(db)] == [COUNTED] * 5
+    assert streams[-1].names == COUNTED
+
+
+async def test_with_redis_a_stream_on_a_third_server_outlives_the_owner(dsn, redis):
+    with servers(3, "--db", dsn, "--redis", redis.url, "--recover", "--lease", "2") as (owner, one, other):
+        async with client() as http:
+            stream = Stream(http)
+            async with stream.at(owner):
+                await stream.until("ask")
+            async with stream.at(one):
+                owner.kill()
+                assert await stream.until("m4trix:") is None
+            async with stream.at(other):
+                assert await stream.answer(one, 7) == 202
+                await stream.until("m4trix:")
+    assert stream.names == ["ask", "token", "done", COMPLETED]
