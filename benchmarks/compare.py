@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import chart
 from harness import CANNOT_EXPRESS
 
 HERE = Path(__file__).parent
@@ -111,8 +112,8 @@ def measure(driver: Driver, workload: str, n: int, round: int) -> dict[str, floa
     return json.loads(result.stdout)
 
 
-def compare(name: str, rounds: int) -> tuple[str, bool]:
-    """Return the table's row, and whether it meets its goals."""
+def compare(name: str, rounds: int) -> tuple[str, bool, tuple[str, float, str] | None]:
+    """Return the table's row, whether it meets its goals, and its bar in the chart if its rival is a peer."""
     row = ROWS[name]
     is_rate, finalists = row.figure == "per_s", row.rivals
     if len(finalists) > 2:
@@ -131,13 +132,15 @@ def compare(name: str, rounds: int) -> tuple[str, bool]:
     goal = f"{'≥' if is_rate else '≤'} {wanted}" + ("" if met else ", missed")
     rival = [best.name, f"{median[best]:,.0f}", f"{ratio:.2f}x"] if best else ["", "", ""]
     cells = [name, row.unit, f"{ours:,.0f}", *rival, goal, f"{over_bare:.2f}x" if over_bare else ""]
-    return f"| {' | '.join(cells)} |", met
+    bar = (name, ratio if is_rate else 1 / ratio, best.name) if best and not best.n else None
+    return f"| {' | '.join(cells)} |", met, bar
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure m4trix_trio beside its peers.")
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(ROWS)}")
     parser.add_argument("--rounds", type=int, default=3, help="how many runs each median is of (default: 3)")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios, as SVG")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - ROWS.keys():
         parser.error(f"there is no workload {min(unknown)}")
@@ -147,8 +150,10 @@ def main() -> None:
     print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores\n")
     print("| Workload | Unit | m4trix_trio | Best rival | Its figure | Ratio | Goal | Over bare Trio |")
     print("|---|---|--:|---|--:|--:|---|--:|")
-    print(*(row for row, _ in results), sep="\n")
-    sys.exit(not all(met for _, met in results))
+    print(*(row for row, _, _ in results), sep="\n")
+    if arguments.chart:
+        arguments.chart.write_text(chart.draw([bar for _, _, bar in results if bar]), encoding="utf-8")
+    sys.exit(not all(met for _, met, _ in results))
 
 
 if __name__ == "__main__":

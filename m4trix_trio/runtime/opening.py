@@ -11,7 +11,6 @@ from ..core.limits import Limits
 from ..core.scheduling import ungrouped
 from ..transports import Relay
 from .plane import Plane
-from .recovery.keeper import Keeper
 from .remote.link import Link
 from .remote.owner import answerer
 from .services import Services
@@ -31,6 +30,8 @@ async def open_plane(services: Services, limits: Limits, lease: float | None) ->
                 nursery.start_soon(services.link.serve, name="m4trix link")
             try:
                 if lease is not None and services.store.ledger is not None:
+                    from .recovery.keeper import Keeper  # few programs need it, and it costs import time
+
                     services.keeper = Keeper(services, services.store.ledger, lease, nursery)
                     await services.keeper.begin()
                 with ungrouped:
