@@ -270,7 +270,7 @@ class ContextBusyError(M4trixError):
 
 
 class ContextExpiredError(M4trixError):
-    """The in-memory store dropped this context, so a new run would miss its history."""
+    """The in-memory store dropped this context, or it was deleted under a recoverable run, so history is missing."""
 
 
 class TooManyRunsError(M4trixError):

@@ -44,6 +44,14 @@ class ModelUsage(msgspec.Struct, frozen=True, rename="camel"):
             float(Decimal(repr(self.cost_usd)) + Decimal(repr(other.cost_usd))),
         )
 
+    def less(self, other: "ModelUsage") -> "ModelUsage":
+        """What each figure has beyond the other's, if anything."""
+        *tokens, cost = (
+            max(Decimal(repr(getattr(self, name))) - Decimal(repr(getattr(other, name))), Decimal(0))
+            for name in ModelUsage.__struct_fields__
+        )
+        return ModelUsage(*map(int, tokens), float(cost))  # type: ignore[call-arg]
+
 
 class Usage(ModelUsage, frozen=True):
     """A run's totals, and in `by_model` the share of each model that a report named."""
@@ -54,6 +62,11 @@ class Usage(ModelUsage, frozen=True):
     def of(cls, report: ModelUsage, model: str | None) -> "Usage":
         """The totals of one report."""
         return cls(*msgspec.structs.astuple(report), {} if model is None else {model: report})  # type: ignore[call-arg]
+
+    def beyond(self, other: "Usage") -> "Usage":
+        """`less`, for each model too."""
+        shares = {model: share.less(other.by_model.get(model, ModelUsage())) for model, share in self.by_model.items()}
+        return Usage(*msgspec.structs.astuple(self.less(other)), shares)  # type: ignore[call-arg]
 
     def merged(self, earlier: "Usage | None") -> "Usage":
         """These totals, added to earlier ones."""

@@ -58,9 +58,8 @@ class Child:
 
 def charge_callers(caller: Worker | None, usage: Usage | None) -> None:
     """What a child uses counts in each of its ancestors."""
-    if caller is not None and usage is not None:
-        for each in caller, *callers_of(caller.run):
-            each.charge_for_child(usage)
+    while caller is not None and usage is not None:
+        usage, caller = caller.charge_for_child(usage), caller.run.caller
 
 
 def callers_of(run: LiveRun) -> Iterator[Worker]:

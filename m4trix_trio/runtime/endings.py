@@ -60,7 +60,7 @@ def handed_over(run_id: str) -> Ending:
 
 
 def crash_loop(times: int) -> Ending:
-    message = f"Its process died {times} times while an agent was at work in it, so it is not run again."
+    message = f"Its process died {times} times in the middle of the same work, so it is not run again."
     return _openly(CrashLoopError(message), "crash-loop")
 
 

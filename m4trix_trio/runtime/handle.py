@@ -72,6 +72,8 @@ class Run:
         if not isinstance(reason, str):
             raise checks.refuse("reason", "a string", reason)
         if self._live is not None:
+            if self._live.handed_over:
+                self._raise_handed_over()
             self._live.end(endings.cancelled(checks.encodable(reason)))
         elif self._outcome is None:
             if not self._services.reaches_others:
@@ -93,7 +95,10 @@ class Run:
                 again = isinstance(error, RunUnavailableError)
         if self._live is not None:
             await self._live.finished()
-        return self.outcome or self._raise_handed_over()
+        if self.outcome is None:
+            await trio.lowlevel.checkpoint_if_cancelled()  # whatever stopped the plane may be stopping this task too
+            self._raise_handed_over()
+        return self.outcome
 
     async def publish(self, payload: object, *, channel: Channels = MAIN, correlation_id: str | None = None) -> None:
         """Publish an event into the run, when its mailboxes have room, and return once it is stored.

@@ -88,6 +88,8 @@ class HeldRun(LiveRun):
                             self._begin(cause)
                             if self.rules.ending is None:
                                 await self.alarm.wait(self._cancelled)
+                            if self.journal is not None and any(each.active for each in self.workers.values()):
+                                self.journal.mark(self)  # so that a crash in their cleanup cannot undo the ending
                             if self.spared is not None and self.spared.active is not None:
                                 self.spared.scope.relative_deadline = self.services.options.end_grace
                             if self.writer is not None:
@@ -139,8 +141,12 @@ class HeldRun(LiveRun):
         """Every task of the run has exited: write its end. A run that admitted nothing leaves nothing."""
         ending = self.rules.ending
         assert ending is not None
-        if self.journal is not None and not ending.hands_over:
-            self.journal.cancel_orphans(self)
+        if self.journal is not None and self.writer is not None:
+            if ending.hands_over and not self.writer.began:  # there is nothing for another plane to find
+                error = self.writer.error
+                ending = self.rules.ending = endings.store_error(error) if error else endings.cancelled("plane-closed")
+            if not ending.hands_over:
+                self.journal.cancel_orphans()
         payload = ending.payload
         if self.rules.usage is not None:
             payload = msgspec.structs.replace(payload, usage=self.rules.usage)

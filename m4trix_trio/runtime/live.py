@@ -270,7 +270,7 @@ class LiveRun:
         """
         if self.writer is not None and ending.is_cancellation:
             self.writer.hurry()
-            if self.rules.ending is None and any(caller.run.handed_over for caller in callers_of(self)):
+            if self.journal and not self.rules.ending and any(caller.run.handed_over for caller in callers_of(self)):
                 ending = endings.handed_over(self.id)
         if not self.rules.end(ending):
             return False
@@ -308,7 +308,7 @@ class LiveRun:
     def lose(self) -> None:
         """The store says that the run is no longer this plane's. A family is taken whole, so all of it stops."""
         if not self.handed_over:
-            self.log("another plane has taken it over, or its context was deleted, so it stops here")
+            self.log("another plane has taken it over, so it stops here")
         for run in self.root, self:
             run.end(endings.handed_over(run.id))
 

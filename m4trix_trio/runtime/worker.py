@@ -292,8 +292,10 @@ class Worker(Mailbox):
         self.run.spend(usage)
         charge_callers(self.run.caller, usage)
 
-    def charge_for_child(self, usage: Usage) -> None:
+    def charge_for_child(self, usage: Usage) -> Usage:
+        """Return how much of it is new to the run."""
         self.run.spend(usage)
+        return usage
 
     def plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> Child:
         return Child(self, payload, context_id, limits)

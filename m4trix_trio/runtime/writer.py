@@ -51,6 +51,7 @@ class Writer:
         #: Whether the store has acknowledged any event of the run.
         self.began = False
         self.failed = False
+        self.error: Exception | None = None
 
     def close(self) -> None:
         """The run has finished. With the cycle between the two broken, neither waits for the garbage collector."""
@@ -236,7 +237,7 @@ class Writer:
         return error or StoreTimeoutError(f"The store did not answer within store_timeout={timeout:g} s.")
 
     def _fail(self, error: Exception) -> None:
-        self.failed = True
+        self.failed, self.error = True, error
         self._outbox.clear()
         self.hurry()
         self._run.store_failed(error)

@@ -97,7 +97,8 @@ class SqlLedger:
                 db.execute("UPDATE runs SET owner = ? WHERE network = ? AND owner = ?", NOBODY, network, plane)
                 db.execute("DELETE FROM planes WHERE id = ?", plane)
                 return
-            held = "SELECT family FROM given CROSS JOIN runs WHERE token = given.id AND runs.fence = given.fence"
+            retaken = "SELECT 1 FROM runs WHERE token = given.id AND runs.fence > given.fence"
+            held = f"SELECT id FROM given WHERE NOT EXISTS ({retaken})"
             update = f"UPDATE runs SET owner = ? WHERE family IN ({held}) AND owner = ?"
             db.over("id, fence", list(families), update, NOBODY, plane)
 

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+from ..core.errors import ContextExpiredError, FencedError
+from .interface import StoreKey
 from .ledger import Claim, Entry
 from .sql import Connection
+from .sql_log import SqlLog
 
 _HELD = "runs.token = given.token AND runs.fence = given.fence"
 
@@ -27,6 +30,13 @@ class Records:
     def admits(self, entry: Entry) -> bool:
         claim = entry.opening.parent if entry.opening else entry.claim
         return claim is None or claim in self._held
+
+    def refusal(self, key: StoreKey, entry: Entry) -> Exception:
+        query = "SELECT min(event_id) FROM events WHERE context = ? AND event_id > ? AND event_id < ?"
+        token = entry.claim[0]
+        if entry.opening or self._db.execute(query, SqlLog.of(self._db, key).id, token, f"{token}.")[0][0]:
+            return FencedError("Another plane has taken the run over.")
+        return ContextExpiredError(f"Context {key.context_id!r} was deleted while this run was live in it.")
 
     def open(self, entry: Entry, context: int, run_id: str) -> None:
         """The entry's events are new to the store."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from ..core.envelope import StoredEvent, new_id, now_ms
-from ..core.errors import ArgumentError, DuplicateRunError, FencedError
+from ..core.errors import ArgumentError, ContextExpiredError, DuplicateRunError, FencedError
 from .interface import AnyHead, StoreKey
 from .ledger import Entry
 from .sql import Connection
@@ -42,7 +42,7 @@ def append_all(db: Connection, appends: Sequence[Append]) -> list[str | Exceptio
     for append in appends:
         try:
             results.append(_append(logs.get(append.key), append, records))
-        except (FencedError, DuplicateRunError, ArgumentError) as refusal:
+        except (FencedError, ContextExpiredError, DuplicateRunError, ArgumentError) as refusal:
             results.append(refusal)
     records.save()
     columns = "context, position, event_id, run_id, name, body"
@@ -59,7 +59,7 @@ def _append(log: SqlLog | None, append: Append, records: Records) -> str:
     # The record goes with the run's end, so an end that is repeated finds none.
     is_repeated_end = entry and entry.progress is None and log and log.position_of(events[-1].event_id) is not None
     if entry is not None and not records.admits(entry) and not is_repeated_end:
-        raise FencedError("Another plane has taken the run over, or its context was deleted.")
+        raise records.refusal(append.key, entry)
     if log is None or not events:
         return ""
     size, cursor = log.size, log.append(append.key, events, append.expected_head, append.new_run)

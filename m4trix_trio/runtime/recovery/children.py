@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ...core.errors import RunUnavailableError
-from ...core.lifecycle import RUN_END_NAMES
+from ...core.lifecycle import RUN_END_NAMES, RunCancelled, RunCompleted, RunEnd
 from ...core.outcome import Outcome
 from ...stores import StoreKey
 from ..children import Child, charge_callers
@@ -22,22 +21,35 @@ class RecordedChild(Child):
         self, caller: RecordedWorker, payload: object, context_id: str | None, limits: Mapping[str, Any]
     ) -> None:
         super().__init__(caller, payload, context_id, limits)
-        context_id, self._run_id = caller.child_ids(self._start[0].name, self._start[1][1], context_id)
-        self._key = StoreKey(caller.run.key.namespace, context_id)
+        self._ids = caller.child_ids(self._start[0].name, self._start[1][1], context_id)
 
     async def _find_or_make(self) -> HeldRun | Outcome:
-        caller, parent = self._caller, self._caller.run
-        key = self._key
-        assert parent.journal is not None
-        if taken := parent.journal.children.pop((key, self._run_id), None):
-            charge_callers(caller, taken.progress.usage)
-            return ResumedRun(parent.services, parent.journal.keeper, taken, caller)
-        if caller.attempt > 1 and (stored := await parent.services.store.read_run(key, self._run_id)):
-            if stored[-1].name not in RUN_END_NAMES:
-                raise RunUnavailableError(f"The child run {self._run_id!r} has neither an end nor a record.")
-            outcome = parent.services.routes.stored_outcome(stored)
-            charge_callers(caller, outcome.end.usage)
-            return outcome
-        run = parent.new_child(caller, key.context_id, self._run_id, self._limits, self._start)
-        parent.journal.keeper.enrol(run, parent.journal.family)
-        return run
+        caller, parent, journal = self._caller, self._caller.run, self._caller.run.journal
+        assert journal is not None
+        while True:
+            context_id, run_id = next(self._ids)
+            key = StoreKey(parent.key.namespace, context_id)
+            if taken := journal.children.pop((key, run_id), None):
+                charge_callers(caller, taken.progress.whole_usage)
+                if self._still_answers(taken.ending(parent.services.routes)):
+                    return ResumedRun(parent.services, journal.keeper, taken, caller)
+                journal.keeper.cancel_orphan(taken)
+            elif caller.attempt > 1 and (stored := await parent.services.store.read_run(key, run_id)):
+                if stored[-1].name in RUN_END_NAMES:  # or else it is an orphan whose end is on its way
+                    outcome = parent.services.routes.stored_outcome(stored)
+                    charge_callers(caller, outcome.end.usage)
+                    if self._still_answers(outcome.end):
+                        return outcome
+            else:
+                journal.keeper.enrol(
+                    run := parent.new_child(caller, context_id, run_id, self._limits, self._start), journal.family
+                )
+                return run
+
+    def _still_answers(self, end: RunEnd | None) -> bool:
+        """A child needs a successor if its caller gave up on it, or if its start or its result was transient."""
+        if end is None:
+            return self._start[0].durable
+        if isinstance(end, RunCompleted) and (spec := self._caller.run.services.routes.specs.get(end.event or "")):
+            return not spec.transient
+        return not isinstance(end, RunCancelled) or end.reason != "caller-cancelled"

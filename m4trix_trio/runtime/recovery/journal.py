@@ -15,7 +15,6 @@ import msgspec
 from ...core.usage import Usage
 from ...stores import StoreKey
 from ...stores.ledger import Claim, Entry, Opening
-from ..children import charge_callers
 from . import records
 from .records import Charter, Progress, Underway
 
@@ -53,8 +52,8 @@ class Journal:
         #: No caller holds the run, so a closing plane hands it over.
         self.in_plane = False
         self.progress = Progress()
-        #: A place; and for a finished invocation its agent, its trigger's place, and what its children used.
-        self.marks: deque[tuple[int, str | None, int, Usage | None]] = deque()
+        #: A place; and for a finished invocation its agent and its trigger's place.
+        self.marks: deque[tuple[int, str | None, int]] = deque()
         #: How many marks have been made, have gone into a write, and are stored.
         self.made = self._carried = self.recorded = 0
         #: The invocations that an earlier owner may have begun, by agent and trigger.
@@ -62,10 +61,10 @@ class Journal:
         #: The unfinished children of those, until they are repeated.
         self.children: dict[tuple[StoreKey, str], TakenRun] = {}
 
-    def mark(self, run: LiveRun, agent_id: str | None = None, trigger: int = 0, usage: Usage | None = None) -> int:
+    def mark(self, run: LiveRun, agent_id: str | None = None, trigger: int = 0) -> int:
         """Have the progress written, and return the number to wait for."""
         assert run.writer is not None
-        self.marks.append((run.seq, agent_id, trigger, usage))
+        self.marks.append((run.seq, agent_id, trigger))
         self.made += 1
         run.writer.work()
         return self.made
@@ -73,6 +72,7 @@ class Journal:
     def underway(self, agent_id: str, trigger: int) -> Underway:
         found = self.progress.underway.get(agent_id)
         if found is None or found.trigger != trigger:
+            self._settle(agent_id)
             found = self.progress.underway[agent_id] = Underway(trigger)
         return found
 
@@ -83,16 +83,15 @@ class Journal:
         """For a write of the events up to a place, or with None of all so far."""
         progress, marks = self.progress, self.marks
         while marks and (through is None or marks[0][0] <= through):
-            _, agent_id, trigger, usage = marks.popleft()
+            _, agent_id, trigger = marks.popleft()
             self._carried += 1
             if agent_id is not None:
                 progress.done[agent_id] = trigger
-                progress.underway.pop(agent_id, None)
-            if usage is not None:
-                self.spend(usage)
+                self._settle(agent_id)
         if through is None and (ending := run.rules.ending) is not None and not ending.lost_events:
             route, draft = run.services.lifecycle(ending.payload)
             progress.ending, progress.usage = (route.name, msgspec.Raw(draft[1])), run.rules.usage
+            progress.underway.clear()
         opening = None if self._claims is None else self._opening(run, self._claims)
         return Entry(self.claim, records.encode(progress), opening)
 
@@ -102,13 +101,18 @@ class Journal:
         if exists:
             self._claims = None
 
-    def cancel_orphans(self, run: LiveRun) -> None:
+    def cancel_orphans(self) -> None:
         """The run is ending, so the children that it has not repeated never will be."""
         for orphan in self.children.values():
             self.keeper.cancel_orphan(orphan)
-            for usage in filter(None, (each.progress.usage for each in orphan.family())):
-                run.spend(usage)
-                charge_callers(run.caller, usage)
+
+    def _settle(self, agent_id: str) -> None:
+        if (over := self.progress.underway.pop(agent_id, None)) is None:
+            return
+        if over.children is not None:
+            self.spend(over.children)
+        if over.attempt > 1 and all(each.attempt == 1 for each in self.progress.underway.values()):
+            self.progress.strikes = 0  # all that was interrupted has now got through
 
     def _opening(self, run: LiveRun, claims: msgspec.Raw) -> Opening:
         keeper, left = self.keeper, run.expires - run.services.clock()

@@ -6,7 +6,6 @@ The lease only says when another plane may take a run. It is the run's fence tha
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
@@ -15,7 +14,7 @@ import msgspec
 import trio
 
 from ...core.envelope import StoredEvent, new_id
-from ...core.errors import FencedError, StoreTimeoutError
+from ...core.errors import ContextExpiredError, FencedError, StoreTimeoutError
 from ...core.lifecycle import RunCancelled
 from ...core.scheduling import Alarm
 from ...stores import StoreKey
@@ -97,7 +96,7 @@ class Keeper:
         """Nobody will wait for this child again."""
         for run in orphan.family():
             payload = run.ending(self.services.routes) or RunCancelled("caller-cancelled")
-            route, draft = self.services.lifecycle(msgspec.structs.replace(payload, usage=run.progress.usage))
+            route, draft = self.services.lifecycle(msgspec.structs.replace(payload, usage=run.progress.whole_usage))
             self.owe_end(run.record.claim, run.record.key, run.end_event(route.name, draft[1], route.channels))
         self.hurry()
 
@@ -145,8 +144,10 @@ class Keeper:
 
     async def pay(self) -> None:
         async def pay(claim: Claim, key: StoreKey, event: StoredEvent) -> None:
-            with suppress(FencedError):
+            try:
                 await self.ledger.append(key, [event], Entry(claim, None))
+            except (FencedError, ContextExpiredError):  # history knows better how it ends
+                self.services.registry.remembered.pop((key, event.stamp.run_id), None)
             self._ends.pop(claim, None)
 
         while some := list(islice(self._ends.items(), 256)):

@@ -54,8 +54,10 @@ class Underway(_Record):
     attempt: int = 1
     #: By place, the stored emits whose number in their attempt is not one more than that of the one before.
     jumps: dict[int, int] = {}
-    #: Each usage report that has counted, with its number in its attempt.
-    reports: list[tuple[int, Usage]] = []
+    #: A checksum of each usage report that has counted, with its number in its attempt.
+    reports: set[int] = set()
+    #: What its children have used. Those of a later attempt count only for what they use beyond this.
+    children: Usage | None = None
 
 
 class Progress(_Record):
@@ -64,13 +66,20 @@ class Progress(_Record):
     #: For each agent, the place of the last event that it has finished with.
     done: dict[str, int] = {}
     underway: dict[str, Underway] = {}
-    #: Less what the children of unfinished invocations have used, which their own records have.
+    #: Less what the children of unfinished invocations have used.
     usage: Usage | None = None
     #: The name and the payload of the run-end event, once that is decided.
     ending: tuple[str, msgspec.Raw] | None = None
-    #: How many of the record's deaths have been looked at, and at how many of those an invocation was under way.
+    #: How many of the record's deaths have been looked at, and how many in a row interrupted the same work.
     deaths: int = 0
     strikes: int = 0
+
+    @property
+    def whole_usage(self) -> Usage | None:
+        total = self.usage
+        for each in self.underway.values():
+            total = each.children.merged(total) if each.children else total
+        return total
 
 
 encode = msgspec.json.Encoder().encode

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 from ...core.envelope import Envelope
@@ -36,6 +37,8 @@ class Rerun:
         self.attempt = attempt
         #: The stored emits by number, name, payload and whether it is a request; and each one's correlation id.
         self.stored: dict[tuple[int, str, bytes, bool], str | None] = {}
+        #: How many checkpoints of each name are stored, and have not been repeated.
+        self.checkpoints: Counter[str] = Counter()
         #: By the correlation ids of its stored requests.
         self.overheard: dict[str, Overheard] = {}
         #: The number of this attempt's next emit, and the number that the next stored one would be taken to have.

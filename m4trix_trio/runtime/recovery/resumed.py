@@ -37,7 +37,7 @@ class ResumedRun(HeldRun):
         self._base = self._requests_made = self.writer.released = taken.base
         self._last_name = taken.events[-1].name
         self.writer.began = True
-        self.rules.events, self.rules.usage = taken.counted, progress.usage
+        self.rules.events, self.rules.usage = taken.counted, progress.whole_usage
         self.journal = journal = Journal(keeper, record.claim, record.family, None)
         journal.progress, journal.salt = progress, taken.charter.salt
         journal.reruns, journal.children = taken.reruns, taken.children
@@ -50,13 +50,11 @@ class ResumedRun(HeldRun):
 
     def _begin(self, cause: Meta | None) -> None:
         assert self._taken is not None
-        assert self.journal is not None
         taken, self._taken = self._taken, None
         self.seq = self._base
         self._set_out(taken.events[0].name, self._time_left(taken))
         for rerun in taken.reruns.values():
             self.requests.update(rerun.overheard)  # type: ignore[arg-type]
-        self.journal.mark(self)
         for binding, (first, *rest) in taken.queues.items():
             (worker := self._hire(binding)).hand(first)
             for envelope in rest:

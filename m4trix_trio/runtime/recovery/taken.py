@@ -12,6 +12,7 @@ from ...core.errors import M4trixError
 from ...core.events import RESERVED_PREFIX
 from ...core.lifecycle import RunEnd
 from ...core.principal import Principal
+from ...folds.checkpoints import is_fold_checkpoint
 from ...stores import StoreKey
 from ...stores.ledger import Record
 from ...wiring.routes import Routes
@@ -79,7 +80,7 @@ class TakenRun:
         """Work out what each agent has still to do."""
         progress, envelopes = self.progress, []
         for event in self.events:
-            if event.name.startswith(RESERVED_PREFIX) and not event.channels:
+            if is_fold_checkpoint(event):
                 continue
             try:
                 envelopes.append(envelope := routes.decode(event))
@@ -94,7 +95,7 @@ class TakenRun:
             self.queues.clear()
             self.terminal = envelopes[-1] if getattr(ending, "event", None) == envelopes[-1].name else None
         if self.queues:
-            progress.strikes += self.record.deaths - progress.deaths
+            progress.strikes += self.record.deaths > progress.deaths
             self._prepare_reruns(envelopes)
         progress.deaths = self.record.deaths
 
@@ -105,6 +106,7 @@ class TakenRun:
             correlated.setdefault(each.stamp.correlation_id, []).append(each)
             if not each.name.startswith(RESERVED_PREFIX):
                 emits.setdefault((each.stamp.agent_id, place_of(each.stamp.causation_id or "")), []).append(each)
+        checkpoints = list(filter(is_fold_checkpoint, self.events))
         for binding, queue in self.queues.items():
             id = binding.agent.id
             # If the agent now hears more, the event that it had in hand need not be the first.
@@ -114,6 +116,10 @@ class TakenRun:
                     underway = self.progress.underway[id] = Underway(trigger.seq)
                 underway.attempt += 1
                 rerun = self.reruns[id, trigger.seq] = Rerun(underway.attempt)
+                cause = id, trigger.meta.event_id
+                rerun.checkpoints.update(
+                    each.name for each in checkpoints if (each.stamp.agent_id, each.stamp.causation_id) == cause
+                )
                 for emit in emits.get((id, trigger.seq), ()):
                     number, asked = underway.jumps.get(emit.seq, rerun.expected), emit.stamp.correlation_id
                     is_request = asked != trigger.stamp.correlation_id

@@ -7,8 +7,10 @@ an agent has not finished with can have been in its hands.
 from __future__ import annotations
 
 import hashlib
+import itertools
+import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,6 +24,7 @@ from ...wiring.setup import Binding
 from ..children import Child
 from ..observed import ObservedWorker
 from ..worker import Worker
+from . import records
 from .children import RecordedChild
 from .rerun import Rerun
 
@@ -35,9 +38,9 @@ class RecordedWorker(Worker):
 
     def __init__(self, run: LiveRun, binding: Binding) -> None:
         super().__init__(run, binding)
-        self._journal = journal = cast("Journal", run.journal)
-        #: What must be stored before its next invocation. The first mark of a run that was taken has its attempts.
-        self._mark = min(journal.claim[1], 1)
+        self._journal = cast("Journal", run.journal)
+        #: What must be stored before its next invocation.
+        self._mark = 0
         self._rerun: Rerun | None = None
         self._children: Counter[bytes] | None = None
         self._child_usage: Usage | None = None
@@ -53,17 +56,26 @@ class RecordedWorker(Worker):
 
     async def _invoke_in_turn(self, logic: Logic, context: Context[Any, Any, Any]) -> None:
         journal, writer = self._journal, self.run.writer
+        if journal.reruns and (rerun := journal.reruns.pop((self.agent.id, self._trigger.seq), None)):
+            # Its attempt and the run's strike are stored only now, so a run that never got its turn is not blamed.
+            self._rerun, self._mark = rerun, journal.mark(self.run)
         if journal.recorded < self._mark and writer is not None:
             await writer.wait_for_mark(self._mark)
-        if journal.reruns:
-            self._rerun = journal.reruns.pop((self.agent.id, self._trigger.seq), None)
-        if not self.closed:
-            await logic(context)
+        try:
+            if not self.closed:
+                await logic(context)
+        except BaseException as error:
+            raised = BaseExceptionGroup("", [error])
+            if raised.subgroup((KeyboardInterrupt, SystemExit)):  # before it unwinds, which would cancel the children
+                journal.progress.strikes += raised.subgroup(SystemExit) is not None
+                journal.mark(self.run)
+                self.run.stop("plane-closed")
+            raise
 
     def advance(self) -> Envelope[Any] | None:
         """An invocation that the run's end overtook has not finished: its last emits were ignored."""
-        if not self.closed and (self._child_usage or not self._is_fleeting):
-            self._mark = self._journal.mark(self.run, self.agent.id, self._trigger.seq, self._child_usage)
+        if not self.closed and not self._is_fleeting:
+            self._mark = self._journal.mark(self.run, self.agent.id, self._trigger.seq)
         if self._rerun is not None:
             for id in self._rerun.overheard:
                 self.run.requests.pop(id, None)
@@ -91,37 +103,54 @@ class RecordedWorker(Worker):
         rerun.expected = number + 1
         super().publish(route, draft)
 
+    def store_checkpoint(self, name: str, data: bytes) -> None:
+        if self._rerun is not None and self._rerun.checkpoints[name]:
+            self._rerun.checkpoints[name] -= 1
+        else:
+            super().store_checkpoint(name, data)
+
     def spend(self, usage: Usage) -> None:
         """As with emits, a report that repeats a stored one counts once."""
-        run, journal = self.run, self._journal
-        report, self._reports = (self._reports, usage), self._reports + 1
+        self._reports += 1
         if not self._is_fleeting:
-            reports = journal.underway(self.agent.id, self._trigger.seq).reports
-            if self._rerun is not None and report in reports:
+            reports = self._journal.underway(self.agent.id, self._trigger.seq).reports
+            if (report := zlib.crc32(records.encode((self._reports, usage)))) in reports and self._rerun is not None:
                 return
-            reports.append(report)
-        journal.spend(usage)
+            reports.add(report)
+        self._journal.spend(usage)
         super().spend(usage)
-        if run.rules.ending is None or run.handed_over:
-            journal.mark(run)
+        self._record_usage()
 
-    def charge_for_child(self, usage: Usage) -> None:
-        self._child_usage = usage.merged(self._child_usage)
+    def charge_for_child(self, usage: Usage) -> Usage:
+        if self._is_fleeting:
+            self._journal.spend(usage)
+        else:
+            underway = self._journal.underway(self.agent.id, self._trigger.seq)
+            self._child_usage = usage.merged(self._child_usage)
+            if self._rerun is not None and underway.children is not None:
+                usage = self._child_usage.beyond(underway.children)
+            underway.children = usage.merged(underway.children)
         super().charge_for_child(usage)
+        self._record_usage()
+        return usage
+
+    def _record_usage(self) -> None:
+        if self.run.rules.ending is None or self.run.handed_over:
+            self._journal.mark(self.run)
 
     def plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> Child:
         if self.run.writer is None or not self.run.writer.began:  # there is no record for a child's to hang on
             return super().plan_child(payload, context_id, limits)
         return RecordedChild(self, payload, context_id, limits)
 
-    def child_ids(self, name: str, data: bytes, context_id: str | None) -> tuple[str, str]:
-        """The same in every attempt for the nth child with this start, in whatever order they are started."""
+    def child_ids(self, name: str, data: bytes, context_id: str | None) -> Iterator[tuple[str, str]]:
+        """Those of the nth child with this start, and then of its successors. They are the same in every attempt."""
         self._children = self._children or Counter()
         start = hashlib.sha256(repr((name, context_id)).encode() + data).digest()
         self._children[start] += 1
-        invocation = self._journal.salt, self.run.token, self._trigger.seq, self.agent.id
-        digest = hashlib.sha256(repr((*invocation, start, self._children[start])).encode()).hexdigest()
-        return context_id or digest[:32], digest[32:]
+        child = self._journal.salt, self.run.token, self._trigger.seq, self.agent.id, start, self._children[start]
+        digests = (hashlib.sha256(repr((*child, number)).encode()).hexdigest() for number in itertools.count())
+        return ((context_id or digest[:32], digest[32:]) for digest in digests)
 
 
 class ObservedRecordedWorker(RecordedWorker, ObservedWorker):
