@@ -14,7 +14,7 @@ from tests.folds.kit import scripted
 from tests.kit import Note
 
 from .budget import cases
-from .lockstep import pause
+from .lockstep.common import pause
 from .scenarios import Choices
 
 plain = ContextFold("plain", initial=list, state=list[int])

@@ -3,7 +3,7 @@ from hypothesis import given, note
 from m4trix_trio.testing import explore
 
 from .budget import cases
-from .lockstep import World
+from .lockstep.world import World
 from .scenarios import scenarios
 
 
