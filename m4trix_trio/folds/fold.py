@@ -107,6 +107,11 @@ class Fold(ABC, Generic[S]):
     def codec(self) -> Codec:
         return Codec(self.state_type, f"the state of {self.name}")
 
+    @cached_property
+    def _shared(self) -> bool:
+        """Whether readers may share one state."""
+        return self.state_type is not None and is_immutable(self.state_type)
+
     def put_in_use(self) -> None:
         """An agent has declared it. A handler added later would leave cached states stale."""
         if not self.specs:
@@ -175,10 +180,6 @@ class ContextFold(Fold[S]):
     def snapshot(self, working: S) -> S:
         # A list where a tuple is declared is the one slip that is cheap to notice.
         return working if self._shared and not isinstance(working, list | dict | set) else copied(working)
-
-    @cached_property
-    def _shared(self) -> bool:
-        return self.state_type is not None and is_immutable(self.state_type)
 
     @cached_property
     def _may_be_none(self) -> bool:

@@ -1,7 +1,6 @@
 """A fold whose state is a summary and a list of segments, for model input."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, Generic, Literal
 
 import msgspec
@@ -10,7 +9,7 @@ from typing_extensions import TypeForm, TypeVar
 from ..core import checks
 from ..core.envelope import Envelope
 from ..core.errors import ContextFoldDefinitionError
-from .copying import copied, is_immutable
+from .copying import copied
 from .fold import Fold, OnUndecodable, Report, Scope, checked_type
 
 D = TypeVar("D")
@@ -37,11 +36,15 @@ class _Working:
 
     def __init__(self, state: SegmentedState[Any, Any]) -> None:
         self.segments = list(state.segments)
-        #: Where the newest segment of each id is.
-        self.newest = {segment.id: index for index, segment in enumerate(self.segments)}
+        #: Where the newest segment of each id is. Empty until an event attaches.
+        self.newest: dict[str, int] = {}
         self.summary = state.summary
         #: The segments as a tuple, until they change.
         self.frozen: tuple[Segment[Any], ...] | None = tuple(state.segments)
+
+    def index(self) -> dict[str, int]:
+        self.newest = {segment.id: index for index, segment in enumerate(self.segments)}
+        return self.newest
 
     def state(self) -> SegmentedState[Any, Any]:
         if self.frozen is None:
@@ -81,8 +84,10 @@ class SegmentedFold(Fold[SegmentedState[D, U]]):
                     segment = opened if isinstance(opened, Segment) else Segment(envelope.meta.event_id, opened)
                     if not isinstance(segment.id, str):
                         raise checks.refuse("A segment's id", "a string", type(segment.id))
-                    working.newest[segment.id], working.frozen = len(working.segments), None
+                    if working.newest:
+                        working.newest[segment.id] = len(working.segments)
                     working.segments.append(segment)
+                    working.frozen = None
                 return working
 
             self._add(event_type, handler, step)
@@ -106,7 +111,7 @@ class SegmentedFold(Fold[SegmentedState[D, U]]):
 
         def add(handler: Callable[[D, Envelope[E]], D]) -> Callable[[D, Envelope[E]], D]:
             def step(working: _Working, envelope: Envelope[E], report: Report) -> _Working:
-                if (index := working.newest.get(to(envelope))) is not None:
+                if (index := (working.newest or working.index()).get(to(envelope))) is not None:
                     segment = working.segments[index]
                     if (data := handler(segment.data, envelope)) is None:
                         raise ContextFoldDefinitionError("The handler returned None. Return the segment's data.")
@@ -154,7 +159,3 @@ class SegmentedFold(Fold[SegmentedState[D, U]]):
             return state
         data = copied([segment.data for segment in state.segments])
         return SegmentedState(copied(state.summary), tuple(map(Segment, (each.id for each in state.segments), data)))
-
-    @cached_property
-    def _shared(self) -> bool:
-        return is_immutable(self.state_type)
