@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import attrs
 
 from ..core.errors import WiringIssue
 from ..core.events import EventSpec, listed
-from .fold_check import shared_fold_names
+from ..folds.fold import Fold
 from .routes import Route, Routes
 from .setup import MAIN, Binding, Channel, Wiring
 
@@ -53,14 +54,14 @@ class _Check:
     def __init__(self, wiring: Wiring, routes: Routes) -> None:
         self.wiring = wiring
         self.routes = routes
-        self.emitted = {route.name for emitted in routes.emitted.values() for route in emitted.values()}
+        emitted = [route for of_agent in routes.emitted.values() for route in of_agent.values()]
+        self.emitted = {route.name for route in emitted}
         self.folded = {name for binding in wiring.bindings for fold in binding.agent.folds for name in fold.specs}
         #: The names that agents publish on each channel.
         self.published: dict[str, set[str]] = {name: set() for name in wiring.channels}
-        for emitted in routes.emitted.values():
-            for route in emitted.values():
-                for channel in route.channels:
-                    self.published[channel].add(route.name)
+        for route in emitted:
+            for channel in route.channels:
+                self.published[channel].add(route.name)
 
     def run(self) -> Iterator[WiringIssue]:
         for agent_id, uses in Counter(binding.agent.id for binding in self.wiring.bindings).items():
@@ -71,7 +72,7 @@ class _Check:
             yield from self.listening(binding)
             yield from self.emitting(binding)
             yield from self.folding(binding)
-        yield from shared_fold_names(self.wiring)
+        yield from self.shared_fold_names()
         for name in dict.fromkeys(terminal.spec.name for terminal in self.wiring.terminals):
             if name not in self.emitted:
                 message = f'No agent emits the terminal event "{name}", so only an outside publish ends a run with it.'
@@ -158,6 +159,22 @@ class _Check:
                     why = "is transient, so it is never stored" if spec.transient else "nothing publishes"
                     message = f'Fold "{fold.name}" of agent "{binding.agent.id}" handles "{name}", which {why}.'
                     yield WiringIssue("fold-event-unpublished", message, binding.agent.id, name)
+
+    def shared_fold_names(self) -> Iterator[WiringIssue]:
+        by_name: dict[str, dict[Fold[Any], str]] = {}
+        for binding in self.wiring.bindings:
+            for fold in binding.agent.folds:
+                by_name.setdefault(fold.name, {}).setdefault(fold, binding.agent.id)
+        for name, readers in by_name.items():
+            if len(readers) > 1:
+                problem = f'Agents {_quoted(readers.values())} read different folds named "{name}"'
+                remedy = "Define the fold once and share it, or give each its own name."
+                versions = Counter(fold.version for fold in readers if fold.can_compact)
+                if max(versions.values(), default=0) > 1:
+                    message = f"{problem}, which would restore each other's checkpoints. {remedy}"
+                    yield WiringIssue("fold-checkpoint-shared", message)
+                else:
+                    yield WiringIssue("fold-name-shared", f"{problem}, each folded and cached on its own. {remedy}")
 
     def schemas(self, name: str, specs: list[EventSpec]) -> Iterator[WiringIssue]:
         forms = [(spec.transient, spec.codec.shape.outline) for spec in specs]
