@@ -1,6 +1,5 @@
 """Anthropic's messages. Needs the `anthropic` extra."""
 
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,8 @@ from m4trix_trio import needs_extra
 
 from .conversation import UserTurn
 from .events import ToolCall
-from .model import ModelError, ModelRequest, ModelResponse, provider_error
+from .model import ModelRequest, ModelResponse
+from .providers import provider_error, provider_key
 
 _USAGE = {
     "input_tokens": "input_tokens",
@@ -40,9 +40,8 @@ class AnthropicModel(trio.abc.AsyncResource):
             import anthropic
             import httpx2
 
-        if not (api_key := api_key or os.environ.get("ANTHROPIC_API_KEY") or (base_url and "none")):
-            raise ModelError("There is no key for Anthropic. Set ANTHROPIC_API_KEY, or pass api_key= or base_url=.")
-        self._client = anthropic.AsyncAnthropic(base_url=base_url, api_key=api_key.strip(), **client_options)
+        key = provider_key("Anthropic", "ANTHROPIC_API_KEY", api_key, base_url)
+        self._client = anthropic.AsyncAnthropic(base_url=base_url, api_key=key, **client_options)
         self._errors = anthropic.APIError, httpx2.TransportError, ValueError
         self._options: dict[str, Any] = {"model": model, "max_tokens": 8192, **(options or {})}
 

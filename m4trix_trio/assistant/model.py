@@ -43,16 +43,3 @@ class Model(Protocol):
 
     async def respond(self, request: ModelRequest) -> ModelResponse:
         """Stream the text, report the usage, and return the tool calls. Raise `ModelError` to fail the run."""
-
-
-def provider_error(status: int | None) -> ModelError:
-    """A provider's own words can quote the key or the prompt, so only the status is made public."""
-    if status is None:
-        return ModelError("The connection to the model's server failed, or its answer was cut off. Try again.")
-    remedy = {
-        401: "Check the API key.",
-        403: "Check what the API key may use.",
-        404: "Check the model's name and the base URL.",
-        429: "The rate limit or quota is used up; try again later.",
-    }.get(status, "Try again later." if status >= 500 else "It refused the request.")
-    return ModelError(f"The model's server answered with status {status}. {remedy}")

@@ -1,7 +1,6 @@
 """OpenAI's chat completions, and any server that speaks them. Needs the `openai` extra."""
 
 import json
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,8 @@ from m4trix_trio import needs_extra
 
 from .conversation import UserTurn
 from .events import ToolCall
-from .model import ModelError, ModelRequest, ModelResponse, provider_error
+from .model import ModelRequest, ModelResponse
+from .providers import provider_error, provider_key
 
 
 class OpenAIModel(trio.abc.AsyncResource):
@@ -32,9 +32,8 @@ class OpenAIModel(trio.abc.AsyncResource):
         with needs_extra("openai"):
             import openai
 
-        if not (api_key := api_key or os.environ.get("OPENAI_API_KEY") or (base_url and "none")):
-            raise ModelError("There is no key for OpenAI. Set OPENAI_API_KEY, or pass api_key= or base_url=.")
-        self._client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key.strip(), **client_options)
+        key = provider_key("OpenAI", "OPENAI_API_KEY", api_key, base_url)
+        self._client = openai.AsyncOpenAI(base_url=base_url, api_key=key, **client_options)
         self._errors = openai.APIError
         self._options: dict[str, Any] = {"model": model, "stream_options": {"include_usage": True}, **(options or {})}
 
