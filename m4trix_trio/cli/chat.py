@@ -4,10 +4,8 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
-from pathlib import Path
+from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import Any, Literal
-from urllib.parse import urlsplit
 
 import click
 import trio
@@ -15,11 +13,8 @@ import trio
 from m4trix_trio import Envelope, Session, Usage, event_name, tool
 from m4trix_trio.assistant import (
     Answer,
-    AnthropicModel,
     Model,
-    OpenAIModel,
     Prompt,
-    ScriptedModel,
     Token,
     ToolCalls,
     ToolReply,
@@ -30,29 +25,11 @@ from m4trix_trio.stores import START, StoreKey
 from .database import Database
 from .terminal import as_text, discard_stdout, note
 
-KEY_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
-
 
 @tool
 async def text_stats(text: str) -> dict[str, int | str]:
     """Count the characters and the words of a text, and give it in capitals."""
     return {"characters": len(text), "words": len(text.split()), "uppercase": text.upper()}
-
-
-def choose_model(name: str | None, base_url: str | None, script: Path | None) -> AbstractAsyncContextManager[Model]:
-    if script is not None:
-        return nullcontext(ScriptedModel.from_file(script))
-    has_openai, has_anthropic = (bool(os.environ.get(key)) for key in KEY_VARIABLES)
-    if not (has_openai or has_anthropic or base_url):
-        raise click.ClickException("Set OPENAI_API_KEY or ANTHROPIC_API_KEY, or give --base-url or --script.")
-    if base_url is not None and not base_url.lower().startswith(("http://", "https://")):
-        raise click.ClickException("--base-url must begin with http:// or https://.")
-    try:
-        _ = urlsplit(base_url or "").port
-    except ValueError as error:
-        raise click.ClickException(f"--base-url is no URL: {error}.") from None
-    is_anthropic = has_anthropic and (not has_openai or (name or "").startswith("claude"))
-    return (AnthropicModel if is_anthropic else OpenAIModel)(*filter(None, [name]), base_url=base_url)
 
 
 async def take_turn(

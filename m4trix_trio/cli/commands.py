@@ -1,0 +1,207 @@
+"""The commands and their options."""
+
+import logging
+import re
+import secrets
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import click
+import platformdirs
+import trio
+
+from m4trix_trio import NetworkWiringError, Principal, UnknownSessionError
+from m4trix_trio.stores import StoreKey
+
+from . import chat, inspect
+from .database import Database
+from .loading import load, load_network
+from .models import choose_model
+from .terminal import as_line, as_text
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def db_option(command: F) -> F:
+    default = platformdirs.user_data_path("m4trix") / "sessions.db"
+    help = f"A SQLite file or a postgresql:// URL. By default M4TRIX_DB, or else {default}."
+    return click.option(
+        "--db", envvar="M4TRIX_DB", default=str(default), callback=lambda _, __, given: Database(given), help=help
+    )(command)
+
+
+def model_options(command: F) -> F:
+    command = click.option("--script", type=_FILE, help="A JSON script that stands in for the model.")(command)
+    command = click.option("--base-url", help="Another server with the provider's protocol.")(command)
+    return db_option(click.option("--model", help="The model's name.")(command))
+
+
+def principal_option(command: F) -> F:
+    def principal(context: object, parameter: object, id: str | None) -> Principal | None:
+        return None if id is None else Principal(id)
+
+    return click.option("--principal", callback=principal, help="The id of the principal whose sessions are meant.")(
+        command
+    )
+
+
+@click.group()
+def commands() -> None:
+    """Talk to a tool-calling assistant in durable sessions, and look into sessions and networks."""
+
+
+@commands.command()
+@click.argument("prompt")
+@model_options
+def start(prompt: str, **options: Any) -> None:
+    """Start a session. The answer goes to stdout, and the session's id to stderr."""
+    _turn(secrets.token_hex(8), "create", prompt, **options)
+
+
+@commands.command()
+@click.argument("session_id", metavar="ID")
+@click.argument("prompt")
+@model_options
+def resume(session_id: str, prompt: str, **options: Any) -> None:
+    """Go on with a session."""
+    _turn(session_id, "resume", prompt, **options)
+
+
+def _turn(
+    session_id: str,
+    mode: Literal["create", "resume"],
+    prompt: str,
+    db: Database,
+    model: str | None,
+    base_url: str | None,
+    script: Path | None,
+) -> None:
+    if not prompt.strip():
+        raise click.ClickException("The prompt is blank. Say something.")
+    if prompt != prompt.encode(errors="replace").decode():
+        raise click.ClickException("The prompt is not valid text in this terminal's encoding.")
+    if mode == "resume" and db.is_missing:
+        raise inspect.unknown_session(db, session_id)
+    try:
+        sys.exit(trio.run(chat.take_turn, db, choose_model(model, base_url, script), session_id, mode, prompt))
+    except UnknownSessionError:
+        raise inspect.unknown_session(db, session_id) from None
+
+
+@commands.command("inspect")
+@click.argument("session_id", metavar="ID")
+@click.option("--json", "as_json", is_flag=True, help="Print the stored events as JSON Lines.")
+@click.option("--html", type=_FILE, help="Write a self-contained timeline to this file.")
+@principal_option
+@db_option
+def inspect_session(
+    session_id: str, as_json: bool, html: Path | None, principal: Principal | None, db: Database
+) -> None:
+    """Print a session's events. It needs no key, and changes nothing."""
+    if html and as_json:
+        raise click.ClickException("Give --json or --html, not both.")
+    if html and db.is_kept_in(html):
+        raise click.ClickException("--html names the database itself. Choose another file.")
+    key = StoreKey.of(session_id, principal)
+
+    async def show() -> None:
+        async with inspect.open_stored(db, key) as store:
+            if html:
+                await inspect.write_html(store, key, html)
+            else:
+                await inspect.each_event(store, key, inspect.print_json if as_json else inspect.print_line)
+
+    trio.run(show)
+
+
+@commands.command()
+@principal_option
+@db_option
+def sessions(principal: Principal | None, db: Database) -> None:
+    """List the sessions, the last used first."""
+    trio.run(inspect.list_sessions, db, StoreKey.of("any", principal).namespace)
+
+
+@commands.command()
+@click.argument("session_id", metavar="ID")
+@principal_option
+@db_option
+def delete(session_id: str, principal: Principal | None, db: Database) -> None:
+    """Delete a session for good."""
+    key = StoreKey.of(session_id, principal)
+
+    async def remove() -> None:
+        async with inspect.open_stored(db, key), db.open() as store:
+            await store.delete_context(key)
+
+    trio.run(remove)
+
+
+def _seconds(context: object, parameter: object, age: str | None) -> float | None:
+    if age is None:
+        return None
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd])", age)):
+        raise click.BadParameter("Write a number and one of s, m, h or d, such as 30d.")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
+@commands.command()
+@click.option("--older-than", metavar="AGE", callback=_seconds, help="With no event for this long, such as 30d or 12h.")
+@principal_option
+@db_option
+def prune(older_than: float | None, principal: Principal | None, db: Database) -> None:
+    """Delete for good the sessions that are old, of every principal, or all of one principal's, or its old ones."""
+    if older_than is None and principal is None:
+        raise click.UsageError("Say which sessions to delete, with --older-than, --principal or both.")
+
+    async def remove() -> int:
+        async with db.open(read_only=True), db.open() as store:  # the first refuses a store that does not exist
+            return await store.delete_contexts(older_than=older_than, principal=principal)
+
+    count = trio.run(remove)
+    print(f"Deleted {count} session{'s' * (count != 1)}.")
+
+
+@commands.command()
+@click.argument("target", metavar="MODULE:NAME")
+def check(target: str) -> None:
+    """Print a network's wiring check. It fails on errors, but not on warnings."""
+    try:
+        warnings = load_network(target).validate().warnings
+    except NetworkWiringError as refusal:
+        print(*(as_line(f"error {error}") for error in refusal.errors), sep="\n")
+        sys.exit(1)
+    print(*[as_line(f"warning {warning}") for warning in warnings] or ["The wiring is sound."], sep="\n")
+
+
+@commands.command()
+@click.argument("target", metavar="MODULE:NAME")
+def graph(target: str) -> None:
+    """Print a network as a Mermaid diagram."""
+    print(as_text(load_network(target).to_mermaid()), end="")
+
+
+@commands.command()
+@click.argument("target", metavar="MODULE:NAME")
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.option("--grace", type=click.FloatRange(0.1), default=5.0, show_default=True, help="Seconds to stop within.")
+@click.option(
+    "--redis", metavar="URL", envvar="M4TRIX_REDIS", help="Joins it to other servers. By default M4TRIX_REDIS."
+)
+@click.option("--recover", is_flag=True, help="Finish the runs of servers that died, and hand over this one's.")
+@click.option("--lease", type=float, default=10.0, show_default=True, help="Seconds of silence before runs are taken.")
+@db_option
+def serve(target: str, host: str, port: int, grace: float, redis: str | None, db: Database, **recovery: Any) -> None:
+    """Serve a network, or what expose returns. History is in --db, unless the network has a store of its own."""
+    from . import serve as serving
+
+    logger = logging.getLogger("m4trix_trio")
+    logger.handlers.clear()  # a server's log keeps its tracebacks
+    app = serving.app_for(load(target))
+    trio.run(partial(serving.serve, app, serving.listen(host, port), db, redis, grace, **recovery))
