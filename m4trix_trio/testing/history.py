@@ -38,10 +38,9 @@ def check_history(
 ) -> list[Violation]:
     """Return the violations that the stored events of one or more whole runs show; none if they are sound.
 
-    With the `network`, it also checks wiring, payloads, terminal events, `max_depth` and `max_events`;
-    give as keywords any
-    limits that the plane or the run overrode. A missing run end is no violation: the run may be live, or its
-    store may have failed.
+    With the `network`, it also checks wiring, payloads, terminal events, `max_depth` and `max_events`; give as keywords
+    any limits that the plane or the run overrode. A missing run end is no violation: the run may be live, or its store
+    may have failed.
     """
     if network is not None:
         checks.instance("network", network, AgentNetwork)
