@@ -42,6 +42,11 @@ def test_open_adds_attach_updates_the_newest_with_the_id_and_on_gets_it_all(capl
     assert ["no segment has the id" in record.message for record in caplog.records] == [True]
 
 
+def test_attach_finds_segments_that_were_opened_or_moved_since_the_last_attach():
+    events = [Ask(1), Answer(1), Ask(2), Ask(1), Answer(1), Answer(2), Done(1), Ask(3), Answer(2)]
+    assert data(conversation().apply_all(events)) == [Step(21), Step(11), Step(1)]
+
+
 async def test_mutable_data_is_copied_for_each_reader(autojump_clock):
     fold = SegmentedFold("lists", data=list[int])
     fold.open(Note)(lambda envelope: [envelope.payload.n])
