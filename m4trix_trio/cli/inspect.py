@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from m4trix_trio import StoredEvent
+from m4trix_trio import StoredEvent, StoreFormatError
 from m4trix_trio.stores import START, Store, StoreKey
 
 from .database import Database
@@ -70,19 +70,35 @@ async def write_html(store: Store, key: StoreKey, path: Path) -> None:
 
 
 async def list_sessions(db: Database, namespace: str) -> None:
+    """A session that cannot be read fails the command, but only after the others are listed."""
     if db.is_missing:
         return
-    rows = []
+    rows, unreadable = [], []
     async with db.open(read_only=True) as store:
         for key in await store.list_contexts(namespace):
-            first, last = [(await store.read_context(key, limit=1, after=after)).events for after in (START, None)]
-            if first and last:
-                payload = first[0].payload
-                opening = payload.get("text") if isinstance(payload, dict) else None
-                about = opening if isinstance(opening, str) else msgspec.json.encode(payload).decode()
-                rows.append((last[0].meta.ts, as_line(key.context_id), as_line(about, 60)))
-    for ts, session_id, about in sorted(rows, reverse=True):
-        print(f"{session_id}  {_when(ts)[:16]}  {about}")
+            try:
+                if row := await _session_row(store, key):
+                    rows.append(row)
+            except (StoreFormatError, ValueError, OverflowError):  # or a payload or a time that is out of range
+                unreadable.append(repr(key.context_id))
+    for _, line in sorted(rows, reverse=True):
+        print(line)
+    if unreadable:
+        sys.stdout.flush()
+        raise click.ClickException(
+            f"Sessions with an event that cannot be read are not listed: {', '.join(unreadable)}. Restore {db}."
+        )
+
+
+async def _session_row(store: Store, key: StoreKey) -> tuple[int, str] | None:
+    """When it was last used, and its line. None if it has been deleted meanwhile."""
+    first, last = [(await store.read_context(key, limit=1, after=after)).events for after in (START, None)]
+    if not (first and last):
+        return None
+    payload, ts = first[0].payload, last[0].meta.ts
+    opening = payload.get("text") if isinstance(payload, dict) else None
+    about = opening if isinstance(opening, str) else msgspec.json.encode(payload).decode()
+    return ts, f"{as_line(key.context_id)}  {_when(ts)[:16]}  {as_line(about, 60)}"
 
 
 def _when(ts: int) -> str:

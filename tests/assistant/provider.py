@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-def openai_frames(texts=(), calls=()):
+def openai_frames(texts=(), calls=(), at_limit=False):
     def chunk(delta, finish_reason=None):
         return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
 
@@ -21,11 +21,11 @@ def openai_frames(texts=(), calls=()):
             for n, (_, text) in enumerate(calls)
         ]
     usage = {"prompt_tokens": 10, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 4}}
-    chunks += [chunk({}, "tool_calls" if calls else "stop"), {"choices": [], "usage": usage}]
+    chunks += [chunk({}, "length" if at_limit else "tool_calls" if calls else "stop"), {"choices": [], "usage": usage}]
     return [f"data: {json.dumps(each)}\n\n" for each in chunks] + ["data: [DONE]\n\n"]
 
 
-def anthropic_frames(texts=(), calls=()):
+def anthropic_frames(texts=(), calls=(), at_limit=False):
     def delta(index, **fields):
         return {"type": "content_block_delta", "index": index, "delta": fields}
 
@@ -40,13 +40,13 @@ def anthropic_frames(texts=(), calls=()):
         block = {"type": "tool_use", "id": f"id.{n}", "name": name, "input": {}}
         parts += [{"type": "content_block_start", "index": n + 1, "content_block": block}]
         parts += [delta(n + 1, type="input_json_delta", partial_json=half) for half in (text[:5], text[5:])]
-    stop = {"stop_reason": "tool_use" if calls else "end_turn"}
+    stop = {"stop_reason": "max_tokens" if at_limit else "tool_use" if calls else "end_turn"}
     parts += [{"type": "message_delta", "delta": stop, "usage": {"output_tokens": 5}}, {"type": "message_stop"}]
     return [f"event: {part['type']}\ndata: {json.dumps(part)}\n\n" for part in parts]
 
 
 class Handler(BaseHTTPRequestHandler):
-    """An answer is a status, or a dict of `texts` and `calls`, and `then`: "cut", "reset", "stall" or "pause"."""
+    """An answer is a status, or a dict of `texts`, `calls`, `at_limit` and `then`: "cut", "reset", "stall", "pause"."""
 
     def do_POST(self):
         self.server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))

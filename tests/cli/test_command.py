@@ -3,14 +3,19 @@
 import json
 import re
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from html.parser import HTMLParser
 
 import pytest
+import trio
 
+from m4trix_trio.stores import open_sqlite_store
 from tests.assistant.provider import provider
 from tests.browser import chromium
+from tests.kit import Start, finisher, network_of
 from tests.test_examples import ENVIRONMENT, ROOT
 
 SCRIPT = ["--script", "examples/script.json"]
@@ -132,6 +137,49 @@ def test_a_401_does_not_show_the_key(m4trix):
         1,
         ["m4trix: The model's server answered with status 401. Check the API key."],
     )
+
+
+@pytest.mark.parametrize("variable", ["OPENAI_API_KEY", "ANTHROPIC_API_KEY"])
+def test_a_403_shows_what_the_provider_said_but_not_the_key(m4trix, variable):
+    with provider(403) as server:
+        _, err, status = m4trix("start", "Hello.", "--base-url", server.url, **{variable: "sk-hunter2"})
+    (line,) = err.splitlines()[1:]
+    assert (status, "status 403" in line, "Incorrect key: [key]" in line, "hunter2" in err) == (1, True, True, False)
+
+
+@pytest.mark.parametrize("variable", ["OPENAI_API_KEY", "ANTHROPIC_API_KEY"])
+def test_a_tool_call_that_the_output_limit_cut_fails_the_turn_and_is_not_run(m4trix, variable):
+    with provider({"calls": [("text_stats", '{"text": "hel')], "at_limit": True}, {"texts": ["Done."]}) as server:
+        out, err, status = m4trix("start", "Hello.", "--base-url", server.url, **{variable: "key"})
+    assert (out, status, "output limit inside a tool call" in err.splitlines()[-1]) == ("", 1, True)
+    assert [event["name"] for event in stored(m4trix, err.split()[1])] == ["prompt", "m4trix:run.failed"]
+
+
+def store_runs_of_another_network(path, *context_ids):
+    async def main():
+        async with open_sqlite_store(path) as store, network_of(finisher, store=store).run() as plane:
+            for context_id in context_ids:
+                await plane.execute(Start(), context_id=context_id)
+
+    trio.run(main)
+
+
+def test_resume_refuses_the_context_of_another_network_and_leaves_it_alone(m4trix):
+    store_runs_of_another_network(m4trix.db, "theirs")
+    before = stored(m4trix, "theirs")
+    refusal = "m4trix: Session 'theirs' belongs to another network, not to the assistant.\n"
+    assert m4trix("resume", "theirs", "Hello.", *SCRIPT) == ("", refusal, 1)
+    assert stored(m4trix, "theirs") == before
+
+
+@pytest.mark.parametrize("body", ["'{'", "json_set(CAST(body AS TEXT), '$.meta.ts', 1000000000000000000)"])
+def test_a_session_that_cannot_be_read_is_named_and_the_others_are_listed(m4trix, body):
+    store_runs_of_another_network(m4trix.db, "a", "b", "c")
+    with closing(sqlite3.connect(m4trix.db)) as db, db:
+        db.execute(f"UPDATE events SET body = {body} WHERE context = (SELECT id FROM contexts WHERE context_id = 'b')")
+    out, err, status = m4trix("sessions")
+    assert [line.split()[0] for line in out.splitlines()] == ["c", "a"]
+    assert (status, len(err.splitlines()), "not listed: 'b'." in err) == (1, 1, True)
 
 
 class Page(HTMLParser):
