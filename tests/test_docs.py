@@ -1,9 +1,12 @@
 """A page's Python blocks are one program, which must print its text blocks. `.ci/run` runs the shell blocks."""
 
 import re
+import runpy
 
 import pytest
 
+from docs import make_api
+from tests.http.kit import events_in, served
 from tests.test_examples import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,3 +43,25 @@ def test_each_guarantee_has_an_example_and_names_tests_that_exist():
         named = re.findall(r"`(test_\w+)`", section)
         assert (bool(named), "```python" in section) == (True, True)
         assert [name for name in named if f"def {name}(" not in tests] == []
+
+
+async def test_the_tutorials_app_keeps_a_bill_for_each_context(tmp_path, capsys):
+    (program := tmp_path / "cafe.py").write_text("\n".join(blocks(ROOT / "docs/tutorial.md", "python")), "utf-8")
+    app = runpy.run_path(str(program))["app"]
+    async with app.open(), served(app) as client:
+        first = await client.post("/", json={"drink": "tea"})
+        again = await client.post("/", json={"drink": "mocha"}, headers={"X-Context-Id": first.headers["x-context-id"]})
+    assert (events_in(again)[0], capsys.readouterr().out) == (("served", {"text": "mocha: 650 so far"}), "")
+
+
+def test_the_api_page_is_up_to_date():
+    assert make_api.PAGE.read_text(encoding="utf-8") == make_api.page(), "Run python docs/make_api.py"
+
+
+def test_every_public_name_and_method_has_a_docstring():
+    assert make_api.undocumented() == []
+
+
+def test_the_readme_links_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in readme] == []
