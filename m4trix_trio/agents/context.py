@@ -83,7 +83,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
     @property
     def idempotency_key(self) -> str:
         """32 hex digits that only this invocation has, and has in every attempt. Give it to what has side effects."""
-        return hashlib.sha256(f"{self.trigger.meta.event_id} {self._host.agent.id}".encode()).hexdigest()[:32]
+        return hashlib.sha256(f"{self.trigger.event_id} {self._host.agent.id}".encode()).hexdigest()[:32]
 
     def resource(self, resource_type: TypeForm[T]) -> T:
         """Return the live object of this type that the plane was given."""

@@ -186,7 +186,7 @@ def _decorator(
             if not isinstance(sets := host.memo, _Sets):
                 sets = new_sets(host.agent.id)
                 for event in await ctx.history.run():
-                    if place_of(event.meta.event_id) >= ctx.trigger.seq > 0:
+                    if place_of(event.event_id) >= ctx.trigger.seq > 0:
                         break
                     if host.hears(event):
                         sets.add(event.to_envelope(host.agent.listens_to[event.name]))

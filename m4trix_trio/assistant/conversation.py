@@ -34,6 +34,7 @@ class ModelTurn(msgspec.Struct, frozen=True, tag="model"):
 
 Turn = UserTurn | ModelTurn
 
+#: The turns of a context, each a `UserTurn` or a `ModelTurn`, and the summary of older ones.
 conversation: SegmentedFold[Turn, str] = SegmentedFold("conversation", data=Turn, summary=str)
 
 

@@ -16,6 +16,7 @@ from m4trix_trio import (
     Tool,
     Toolbox,
     agent,
+    event_name,
     proxy,
 )
 
@@ -87,9 +88,14 @@ def assistant_network(
             result = await ctx.tools.execute_for_model(call.name, call.arguments, tool_call_id=call.id)
             ctx.emit(ToolReply(index, call.name, result.ok, result.text))
 
+        # After a crash, a call whose reply is stored is not made again.
+        earlier = await ctx.history.run() if ctx.attempt > 1 else []
+        replies = (each for each in earlier if each.name == event_name(ToolReply))
+        answered = {each.decode(ToolReply).index for each in replies if each.meta.causation_id == ctx.trigger.event_id}
         async with trio.open_nursery() as nursery:
             for index, call in enumerate(ctx.payload.calls):
-                nursery.start_soon(run, index, call)
+                if index not in answered:
+                    nursery.start_soon(run, index, call)
         ctx.emit(ToolsDone())
 
     def wire_all(net: NetworkSetup) -> None:

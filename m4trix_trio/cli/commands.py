@@ -124,7 +124,7 @@ def inspect_session(
 @db_option
 def sessions(principal: Principal | None, db: Database) -> None:
     """List the sessions, the last used first."""
-    trio.run(inspect.list_sessions, db, StoreKey.of("any", principal).namespace)
+    trio.run(inspect.list_sessions, db, StoreKey.namespace_of(principal))
 
 
 @commands.command()

@@ -26,10 +26,17 @@ async def open_stored(db: Database, key: StoreKey) -> AsyncIterator[Store]:
     """The store, if it has this session. A missing file is not made."""
     if not db.is_missing:
         async with db.open(read_only=True) as store:
-            if (await store.read_context(key, limit=1)).events:
+            if await _exists(store, key):
                 yield store
                 return
     raise unknown_session(db, key.context_id)
+
+
+async def _exists(store: Store, key: StoreKey) -> bool:
+    try:
+        return bool((await store.read_context(key, limit=1)).events)
+    except StoreFormatError:  # a damaged one can still be deleted, and read up to the damage
+        return True
 
 
 def unknown_session(db: Database, session_id: str) -> click.ClickException:

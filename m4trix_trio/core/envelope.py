@@ -26,6 +26,11 @@ def place_of(event_id: str) -> int:
     return int(digits) if digits.isascii() and digits.isdecimal() and len(digits) < 19 else 0
 
 
+def token_of(event_id: str) -> str:
+    """What the ids of one run's events begin with."""
+    return event_id.rpartition("-")[0]
+
+
 def now_ms() -> int:
     return time.time_ns() // 1_000_000
 
@@ -54,6 +59,10 @@ class _Wire(msgspec.Struct, gc=False, omit_defaults=True):
 _decode_wire = msgspec.json.Decoder(_Wire).decode
 
 
+def _event_id(event: "Envelope[Any] | StoredEvent") -> str:
+    return f"{event.stamp.event_id}-{event.seq}" if event.seq else event.stamp.event_id
+
+
 def _meta(event: "Envelope[Any] | StoredEvent") -> Meta:
     """Few events are ever asked for their meta, so the emits of one invocation share a `stamp`.
 
@@ -77,10 +86,7 @@ def _meta(event: "Envelope[Any] | StoredEvent") -> Meta:
 
 
 class Envelope(msgspec.Struct, Generic[T_co], frozen=True, eq=False, gc=False):
-    """An event as agents and readers get it: `name`, `meta` and the typed `payload`.
-
-    `data` is the payload's JSON. The other fields are the runtime's.
-    """
+    """An event as agents and readers get it: `name`, `meta` and the typed `payload`, whose JSON is `data`."""
 
     name: str
     payload: T_co
@@ -94,6 +100,11 @@ class Envelope(msgspec.Struct, Generic[T_co], frozen=True, eq=False, gc=False):
     def meta(self) -> Meta:
         """Where the event stands."""
         return _meta(self)
+
+    @property
+    def event_id(self) -> str:
+        """`meta.event_id`, without making the rest of `meta`."""
+        return _event_id(self)
 
     def to_json(self) -> bytes:
         """Return `{"name", "meta", "payload"}` as one line of UTF-8."""
@@ -137,10 +148,7 @@ class _Copy(Envelope[Any], frozen=True, gc=True):
 
 
 class StoredEvent(msgspec.Struct, frozen=True, gc=False, eq=False):
-    """An event as history keeps it: `name`, `meta`, `payload`, and the `channels` that it went to.
-
-    `data` is the payload's JSON. The other fields are the runtime's.
-    """
+    """An event as history keeps it: `name`, `meta`, `payload`, and the `channels` that it went to."""
 
     name: str
     data: bytes
@@ -162,7 +170,7 @@ class StoredEvent(msgspec.Struct, frozen=True, gc=False, eq=False):
     @property
     def event_id(self) -> str:
         """`meta.event_id`, without making the rest of `meta`."""
-        return f"{self.stamp.event_id}-{self.seq}" if self.seq else self.stamp.event_id
+        return _event_id(self)
 
     @property
     def payload(self) -> Any:
@@ -191,9 +199,9 @@ class StoredEvent(msgspec.Struct, frozen=True, gc=False, eq=False):
         """Read what `to_json` wrote, whatever has become of its spacing and key order."""
         try:
             wire = _decode_wire(
-                data if isinstance(data, str) else data.decode()
+                data if isinstance(data, str) else str(data, "utf-8")
             )  # a raw payload's UTF-8 is not checked
-        except (ValueError, RecursionError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise ArgumentError(f"This is not a stored event's JSON, at {issue_from(error)}.") from error
         return cls(wire.name, msgspec.json.format(bytes(wire.payload), indent=-1), wire.channels or (), wire.meta)
 

@@ -88,7 +88,7 @@ class Fold(ABC, Generic[S]):
                 report(event, f"it no longer decodes, at {', '.join(issue.path for issue in error.issues) or '$'}")
                 return working
             raise FoldDecodeError(
-                f'Fold "{self.name}" cannot decode the stored event {event.meta.event_id!r}. {error} Give its @event '
+                f'Fold "{self.name}" cannot decode the stored event {event.event_id!r}. {error} Give its @event '
                 'an upgrade= function, or give the fold on_undecodable="skip".',
                 fold=self.name,
                 event=event,
@@ -96,15 +96,17 @@ class Fold(ABC, Generic[S]):
         try:
             return self._steps[event.name](working, envelope, report)
         except Exception as error:
-            error.add_note(f'Raised by fold "{self.name}", for the "{event.name}" event {event.meta.event_id!r}.')
+            error.add_note(f'Raised by fold "{self.name}", for the "{event.name}" event {event.event_id!r}.')
             raise
 
     @property
     def can_compact(self) -> bool:
+        """Whether it is context-scoped and has a state type."""
         return self.scope == "context" and self.state_type is not None
 
     @cached_property
     def codec(self) -> Codec:
+        """Encodes and decodes the state of its checkpoints."""
         return Codec(self.state_type, f"the state of {self.name}")
 
     @cached_property
@@ -119,7 +121,8 @@ class Fold(ABC, Generic[S]):
         self._in_use = True
 
     def left_out(self, event: StoredEvent | Envelope[Any], why: str) -> str:
-        return f'Fold "{self.name}" skipped the "{event.name}" event {event.meta.event_id!r}: {why}.'
+        """The warning for an event that a read skipped."""
+        return f'Fold "{self.name}" skipped the "{event.name}" event {event.event_id!r}: {why}.'
 
     def _report_to_default_logger(self, event: StoredEvent | Envelope[Any], why: str) -> None:
         Log(DEFAULT_LOGGER).warning(self.left_out(event, why))

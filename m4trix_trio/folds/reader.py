@@ -86,9 +86,7 @@ class FoldReader:
                     return None
                 limit, is_last = known, True
                 continue
-            if any(
-                event.name == self._checkpoint_name and event.meta.event_id == self._weighed for event in page.events
-            ):
+            if any(event.name == self._checkpoint_name and event.event_id == self._weighed for event in page.events):
                 self._weighed = None
             await self._apply(page.events)
             self._cursor = page.head or (head if cursor == START and head else cursor)
@@ -103,7 +101,7 @@ class FoldReader:
             if event.name == self._checkpoint_name:
                 if weighed is None:
                     return index
-                if event.meta.event_id == weighed:
+                if event.event_id == weighed:
                     weighed = None
         return len(events)
 
@@ -113,7 +111,7 @@ class FoldReader:
         for event in events:
             if event.name not in fold.specs:
                 continue
-            if run_id is not None and (event.stamp.run_id != run_id or (ahead and event.meta.event_id in ahead)):
+            if run_id is not None and (event.stamp.run_id != run_id or (ahead and event.event_id in ahead)):
                 continue
             self._working = fold.apply(self._working, event, self._report)
             self._folded += 1
@@ -127,7 +125,7 @@ class FoldReader:
             page = await self._store.read_context(self._key, names=names, limit=1, before=before)
             if not page.events:
                 break
-            self._weighed = self._weighed or page.events[0].meta.event_id
+            self._weighed = self._weighed or page.events[0].event_id
             if (restored := decode_checkpoint(fold, page.events[0])) is None:
                 self._report(page.events[0], "it no longer decodes, so the state is rebuilt from older events")
             else:
@@ -146,4 +144,4 @@ class FoldReader:
         events = [event for event in await self._store.read_run(self._key, run_id) if event.name in self._fold.specs]
         self._working, self._ahead = self._fold.begin(), set()
         await self._apply(events)
-        self._ahead, self._cursor = {event.meta.event_id for event in events}, head or START
+        self._ahead, self._cursor = {event.event_id for event in events}, head or START

@@ -81,7 +81,7 @@ class SegmentedFold(Fold[SegmentedState[D, U]]):
         def add(handler: Callable[[Envelope[E]], Any]) -> Callable[[Envelope[E]], Any]:
             def step(working: _Working, envelope: Envelope[E], report: Report) -> _Working:
                 if (opened := handler(envelope)) is not None:
-                    segment = opened if isinstance(opened, Segment) else Segment(envelope.meta.event_id, opened)
+                    segment = opened if isinstance(opened, Segment) else Segment(envelope.event_id, opened)
                     if not isinstance(segment.id, str):
                         raise checks.refuse("A segment's id", "a string", type(segment.id))
                     if working.newest:

@@ -101,12 +101,15 @@ class ContextView(Generic[S]):
         self._measure = None if self._segmented else checks.plain_function("measure", measure or estimate_tokens)
 
     def __call__(self, state: S, budget: float) -> ViewResult[S]:
+        """Return what of the state fits in `budget` tokens. The state itself is not changed."""
         return self.fit(state, self.new_budget(budget))
 
     def new_budget(self, limit: float) -> Budget:
+        """A budget of `limit` tokens that counts as this view does."""
         return Budget(checks.amount("budget", limit, unit="tokens", zero=True), self._count, self._measure)
 
     def fit(self, state: S, budget: Budget) -> ViewResult[S]:
+        """Run the strategies in order, while the state is over the budget."""
         before, tokens = self._segments_in(state), budget.measure(state)
         for strategy in self._strategies:
             if tokens <= budget.limit:

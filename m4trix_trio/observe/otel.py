@@ -98,4 +98,5 @@ class OpenTelemetryMetrics:
         }
 
     def __call__(self, metric: Metric) -> None:
+        """Record one metric."""
         self._record[metric.name](metric.value, metric.attributes)

@@ -29,12 +29,14 @@ class TracedRun:
 class _Step:
     run: TracedRun
     agent_id: str
-    #: These two are set for the end hook. The error's text is private: it may hold anything.
+    #: Set for the end hook.
     duration: float = 0
+    #: Set for the end hook. Its text is private: it may hold anything.
     error: BaseException | None = None
 
     @property
     def status(self) -> Literal["ok", "error", "cancelled"]:
+        """How it ended, as of the end hook."""
         error = self.error
         if isinstance(error, BaseExceptionGroup):
             return "cancelled" if error.split(trio.Cancelled)[1] is None else "error"

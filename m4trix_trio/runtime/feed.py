@@ -71,7 +71,7 @@ class Feed:
         return [
             WireEvent(
                 event.name,
-                None if (spec := specs.get(event.name)) and spec.transient else event.meta.event_id,
+                None if (spec := specs.get(event.name)) and spec.transient else event.event_id,
                 event.to_json() if isinstance(event, Envelope) else event.to_wire(),
             )
             for event in events

@@ -152,7 +152,7 @@ class Run:
 
         `after` is an event of the run, or its id. Leaving the block does not cancel the run.
         """
-        after = after.meta.event_id if isinstance(after, Envelope | StoredEvent) else after
+        after = after.event_id if isinstance(after, Envelope | StoredEvent) else after
         async with self._replay(self._services.routes.channel_name(channel), after) as (reader, _):
             yield reader
 

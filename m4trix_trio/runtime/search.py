@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from ..core.envelope import token_of
 from .remote.caller import RemoteRun
 from .remote.link import BEAT_SECONDS, EVERYONE, SILENT_BEATS, Call, Link, cut_off
 from .remote.messages import Locate
@@ -41,7 +42,7 @@ async def search(run: Run, *, patient: bool = False, again: bool = False) -> Rem
                 break
             if not stored:
                 raise run._unknown()
-            left = keeper and await keeper.takeover.prospect(stored[0].event_id.rpartition("-")[0])
+            left = keeper and await keeper.takeover.prospect(token_of(stored[0].event_id))
             # With no record left it has just ended, or never had one. One more round tells which.
             if keeper and (is_first or left == 0 or (patient and left)):
                 deadline = max(deadline, trio.current_time() + (left or 0) + patience + 4 * ROUND_SECONDS)

@@ -21,7 +21,7 @@ import trio
 from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ContextExpiredError, DuplicateRunError, FencedError, StoreTimeoutError
 from ..core.scheduling import Pacer
-from ..stores.interface import duplicate_run
+from ..stores.interface import duplicate_run, timed_out
 from ..stores.ledger import Entry
 from ..wiring.routes import Route
 
@@ -234,7 +234,7 @@ class Writer:
             # While the holder writes the end, nothing tells it of a cancellation, so it looks.
             if trio.current_effective_deadline() == -math.inf:
                 self.hurry(since=began)
-        return error or StoreTimeoutError(f"The store did not answer within store_timeout={timeout:g} s.")
+        return error or timed_out(timeout)
 
     def _fail(self, error: Exception) -> None:
         self.failed, self.error = True, error

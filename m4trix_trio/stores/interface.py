@@ -9,7 +9,7 @@ import attrs
 
 from ..core import checks
 from ..core.envelope import StoredEvent
-from ..core.errors import ArgumentError, DuplicateRunError, FencedError
+from ..core.errors import ArgumentError, DuplicateRunError, FencedError, StoreTimeoutError
 from ..core.principal import Principal, checked_principal
 
 if TYPE_CHECKING:
@@ -37,8 +37,12 @@ class StoreKey(NamedTuple):
     @classmethod
     def of(cls, context_id: str, principal: Principal | None = None) -> Self:
         """The key under which runs of this context and principal are stored."""
-        namespace = "anonymous" if principal is None else f"principal:{checked_principal(principal).id}"  # type: ignore[union-attr]
-        return cls(namespace, checks.identifier("context_id", context_id))
+        return cls(cls.namespace_of(principal), checks.identifier("context_id", context_id))
+
+    @staticmethod
+    def namespace_of(principal: Principal | None) -> str:
+        """What the keys of all this principal's contexts share."""
+        return "anonymous" if principal is None else f"principal:{checked_principal(principal).id}"  # type: ignore[union-attr]
 
 
 @attrs.frozen
@@ -155,8 +159,12 @@ def check_read(limit: int | None, before: str | None, after: str | None) -> None
 def check_batch(events: Sequence[StoredEvent]) -> None:
     if not events:
         raise ArgumentError("A batch needs at least one event.")
-    if len(events) > 1 and len({event.meta.event_id for event in events}) < len(events):
+    if len(events) > 1 and len({event.event_id for event in events}) < len(events):
         raise ArgumentError("Two events of this batch have the same id.")
+
+
+def timed_out(seconds: float) -> StoreTimeoutError:
+    return StoreTimeoutError(f"The store did not answer within store_timeout={seconds:g} s.")
 
 
 def fenced(key: StoreKey) -> FencedError:

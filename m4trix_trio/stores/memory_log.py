@@ -51,7 +51,7 @@ class MemoryLog(ContextLog):
         return bool(self.run(run_id))
 
     def extend(self, events: Sequence[StoredEvent]) -> bool:
-        if is_new := self._indexed().by_id.keys().isdisjoint([event.meta.event_id for event in events]):
+        if is_new := self._indexed().by_id.keys().isdisjoint([event.event_id for event in events]):
             self.events.extend(events)
         return is_new
 
@@ -72,7 +72,7 @@ class MemoryLog(ContextLog):
         index = self._index = self._index or _Index()
         for position in range(index.size, len(self.events)):
             event = self.events[position]
-            index.by_id[event.meta.event_id] = position
+            index.by_id[event.event_id] = position
             index.by_name.setdefault(event.name, []).append(position)
             index.by_run.setdefault(event.stamp.run_id, []).append(event)
             index.size = position + 1

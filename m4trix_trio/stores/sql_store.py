@@ -75,7 +75,7 @@ class SqlStore(Store):
             age = checks.amount("older_than", older_than, zero=True)
             conditions["updated <= ?"] = int(max(now_ms() - age * 1000, -1))
         if principal is not None:
-            conditions["namespace = ?"] = StoreKey.of("any", principal).namespace
+            conditions["namespace = ?"] = StoreKey.namespace_of(principal)
         condition, deleted, after = " AND ".join([*conditions, "(namespace, context_id) > (?, ?)"]), 0, ("", "")
         while keys := await self._access.write(
             partial(delete_contexts, condition=condition, parameters=(*conditions.values(), *after))

@@ -31,6 +31,7 @@ _JITTER = random.Random()
 class _Connection(Connection):
     def __init__(self, raw: sqlite3.Connection) -> None:
         self._raw = raw
+        raw.text_factory = bytes.decode  # so that bad UTF-8 counts as damage, and no error quotes it
 
     def select_named(self, context: int, name: str, low: int, high: int, order: str, count: int) -> Select:
         text = "SELECT position, body FROM events WHERE context = ? AND name = ? AND position >= ? AND position < ?"
@@ -175,7 +176,7 @@ class SqliteFile:
             raise StoreError(
                 f"The SQLite store {self._path} failed: {getattr(error, 'strerror', None) or error}."
             ) from error
-        except ArgumentError as error:  # from `StoredEvent.from_json`
+        except (ArgumentError, UnicodeError) as error:  # from reading an event
             raise self._damaged("an event cannot be read") from error
 
 

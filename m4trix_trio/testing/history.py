@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import attrs
 
 from ..core import checks
-from ..core.envelope import StoredEvent, place_of
+from ..core.envelope import StoredEvent, place_of, token_of
 from ..core.errors import ArgumentError, EventValidationError
 from ..core.events import EventSpec, own_spec
 from ..core.lifecycle import LIFECYCLE, RUN_END_NAMES
@@ -56,7 +56,7 @@ def check_history(
             raise checks.refuse("Each event", "a StoredEvent from history", type(event))
         meta = event.meta
         runs.setdefault(run := (meta.principal_id, meta.context_id, meta.run_id), []).append(event)
-        if place_of(meta.event_id) and owners.setdefault(meta.event_id.rpartition("-")[0], run) != run:
+        if place_of(meta.event_id) and owners.setdefault(token_of(meta.event_id), run) != run:
             violations.append(
                 Violation("G18", f'"{event.name}" has another principal, context or id than its run', event)
             )

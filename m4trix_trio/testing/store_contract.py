@@ -10,6 +10,7 @@ from ..core.errors import DuplicateRunError, FencedError
 from ..stores import START, EventPage, History, Store, StoreKey
 from .contract import AWKWARD_PAYLOAD, Case, Opener, expect, expect_error, new_event, run_contract
 
+#: The cases of the store contract, each an async function of a store.
 STORE_CONTRACT: list[Case[Store]] = []
 
 

@@ -9,6 +9,7 @@ from ..core.envelope import new_id
 from ..transports import Message, Relay, Transport
 from .contract import AWKWARD_PAYLOAD, Case, Opener, expect, new_event, run_contract
 
+#: The cases of the transport contract, each an async function of a transport.
 TRANSPORT_CONTRACT: list[Case[Transport]] = []
 
 _LAST = "last"

@@ -38,9 +38,11 @@ class MemoryTransport(Transport):
         return self._subscribed((network, "channel", channel), listener)
 
     def send(self, network: str, address: str, data: bytes) -> None:
+        """`Relay.send`, within this process."""
         self._pass_on((network, "address", address), data)
 
     def listen(self, network: str, address: str, listener: Listener[bytes]) -> AbstractAsyncContextManager[None]:
+        """`Relay.listen`, within this process."""
         return self._subscribed((network, "address", address), listener)
 
     def _pass_on(self, topic: _Topic, message: object) -> None:

@@ -7,7 +7,7 @@ from .interface import Transport
 
 
 def open_redis_transport(url: str) -> AbstractAsyncContextManager[Transport]:
-    """Join the planes of all servers that use this Redis, version 6.2 or later. It needs the `redis` extra.
+    """Join the planes of all servers that use this Redis. It needs the `redis` extra.
 
     It raises `TransportError` if Redis cannot be reached now. After that it reconnects by itself.
     """

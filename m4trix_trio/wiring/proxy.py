@@ -8,6 +8,7 @@ import attrs
 
 from ..core import checks
 
+#: Whether events come in through a proxy, go out through it, or both.
 Direction = Literal["inbound", "outbound", "both"]
 
 __all__ = ["Direction", "Proxy", "custom", "sse"]

@@ -5,7 +5,8 @@ from contextlib import suppress
 import pytest
 import trio
 
-from m4trix_trio import AgentNetwork, ContextExpiredError, ContextFold, RunFailedError, RunHandedOverError
+from m4trix_trio import AgentNetwork, ContextExpiredError, ContextFold, RunFailedError, RunHandedOverError, tool
+from m4trix_trio.assistant import ModelResponse, Prompt, ToolCall, assistant_network
 from m4trix_trio.stores import StoreKey
 from m4trix_trio.wiring.check import WARNING_CODES
 from tests.kit import Done, Note, Start, Token, Work, on, quiet
@@ -190,3 +191,24 @@ async def test_only_what_is_stored_is_said_to_be_handed_over(autojump_clock, dis
     assert fleeting.outcome.status == "cancelled"
     with pytest.raises(RunHandedOverError):
         lasting.cancel()
+
+
+async def test_the_assistant_repeats_only_the_tool_calls_that_have_no_reply(autojump_clock, disk):
+    calls = []
+
+    @tool
+    async def nap(seconds: int) -> int:
+        """Sleep."""
+        calls.append(seconds)
+        await trio.sleep(seconds)
+        return len(calls)
+
+    class TwoNaps:
+        async def respond(self, request):
+            request.on_text("Rested.")
+            naps = [ToolCall(str(n), "nap", f'{{"seconds": {n}}}') for n in (0, 5) if len(request.turns) == 1]
+            return ModelResponse(calls=tuple(naps))
+
+    network = assistant_network(TwoNaps(), tools=[nap], name="assistant")
+    outcome, history = await recovered(disk, network, await crash(disk, network, Prompt("Rest.")))
+    assert (outcome.status, sorted(calls), len(history)) == ("completed", [0, 5, 5], 7)

@@ -51,8 +51,9 @@ class ToolResult:
 
     ok: bool
     text: str
-    #: The tool's own result, or the error. Neither is for the model.
+    #: The tool's own result, which is not for the model.
     value: Any = None
+    #: Why it failed, which is not for the model either.
     error: ToolCallError | None = None
 
 

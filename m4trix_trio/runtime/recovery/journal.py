@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ...core.usage import Usage
 from ...stores import StoreKey
 from ...stores.ledger import Claim, Entry, Opening
 from . import records
-from .records import Charter, Progress, Underway
+from .records import Charter, Progress
 
 if TYPE_CHECKING:
     from ..live import LiveRun
@@ -69,16 +68,6 @@ class Journal:
         run.writer.work()
         return self.made
 
-    def underway(self, agent_id: str, trigger: int) -> Underway:
-        found = self.progress.underway.get(agent_id)
-        if found is None or found.trigger != trigger:
-            self._settle(agent_id)
-            found = self.progress.underway[agent_id] = Underway(trigger)
-        return found
-
-    def spend(self, usage: Usage) -> None:
-        self.progress.usage = usage.merged(self.progress.usage)
-
     def entry(self, run: LiveRun, through: int | None) -> Entry:
         """For a write of the events up to a place, or with None of all so far."""
         progress, marks = self.progress, self.marks
@@ -86,8 +75,7 @@ class Journal:
             _, agent_id, trigger = marks.popleft()
             self._carried += 1
             if agent_id is not None:
-                progress.done[agent_id] = trigger
-                self._settle(agent_id)
+                progress.finish(agent_id, trigger)
         if through is None and (ending := run.rules.ending) is not None and not ending.lost_events:
             route, draft = run.services.lifecycle(ending.payload)
             progress.ending, progress.usage = (route.name, msgspec.Raw(draft[1])), run.rules.usage
@@ -105,14 +93,6 @@ class Journal:
         """The run is ending, so the children that it has not repeated never will be."""
         for orphan in self.children.values():
             self.keeper.cancel_orphan(orphan)
-
-    def _settle(self, agent_id: str) -> None:
-        if (over := self.progress.underway.pop(agent_id, None)) is None:
-            return
-        if over.children is not None:
-            self.spend(over.children)
-        if over.attempt > 1 and all(each.attempt == 1 for each in self.progress.underway.values()):
-            self.progress.strikes = 0  # all that was interrupted has now got through
 
     def _opening(self, run: LiveRun, claims: msgspec.Raw) -> Opening:
         keeper, left = self.keeper, run.expires - run.services.clock()

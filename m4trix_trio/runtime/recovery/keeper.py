@@ -14,10 +14,11 @@ import msgspec
 import trio
 
 from ...core.envelope import StoredEvent, new_id
-from ...core.errors import ContextExpiredError, FencedError, StoreTimeoutError
+from ...core.errors import ContextExpiredError, FencedError
 from ...core.lifecycle import RunCancelled
 from ...core.scheduling import Alarm
 from ...stores import StoreKey
+from ...stores.interface import timed_out
 from ...stores.ledger import Claim, Entry, Ledger
 from ...wiring.setup import Binding
 from ..holder import HeldRun
@@ -100,10 +101,10 @@ class Keeper:
             self.owe_end(run.record.claim, run.record.key, run.end_event(route.name, draft[1], route.channels))
         self.hurry()
 
-    async def bounded(self, call: Awaitable[T]) -> T:
-        with trio.move_on_after(timeout := self.services.options.store_timeout):
+    async def bounded(self, call: Awaitable[T], times: float = 1) -> T:
+        with trio.move_on_after(times * (timeout := self.services.options.store_timeout)):
             return await call
-        raise StoreTimeoutError(f"The store did not answer within store_timeout={timeout:g} s.")
+        raise timed_out(timeout)
 
     async def _do_chores(self) -> None:
         with self._chores:
@@ -150,11 +151,13 @@ class Keeper:
                 self.services.registry.remembered.pop((key, event.stamp.run_id), None)
             self._ends.pop(claim, None)
 
-        while some := list(islice(self._ends.items(), 256)):
-            with trio.fail_after(self.services.options.store_timeout):
-                async with trio.open_nursery() as nursery:
-                    for claim, (key, event) in some:
-                        nursery.start_soon(pay, claim, key, event)
+        async def pay_some() -> None:
+            async with trio.open_nursery() as nursery:
+                for claim, (key, event) in islice(self._ends.items(), 256):
+                    nursery.start_soon(pay, claim, key, event)
+
+        while self._ends:
+            await self.bounded(pay_some())
         if releases := set(self._releases):
             await self.bounded(self.ledger.release(self.plane, self.network, releases))
             self._releases -= releases

@@ -81,6 +81,27 @@ class Progress(_Record):
             total = each.children.merged(total) if each.children else total
         return total
 
+    def spend(self, usage: Usage) -> None:
+        self.usage = usage.merged(self.usage)
+
+    def begun(self, agent_id: str, trigger: int) -> Underway:
+        if (found := self.underway.get(agent_id)) is None or found.trigger != trigger:
+            self._settle(agent_id)
+            found = self.underway[agent_id] = Underway(trigger)
+        return found
+
+    def finish(self, agent_id: str, trigger: int) -> None:
+        self.done[agent_id] = trigger
+        self._settle(agent_id)
+
+    def _settle(self, agent_id: str) -> None:
+        if (over := self.underway.pop(agent_id, None)) is None:
+            return
+        if over.children is not None:
+            self.spend(over.children)
+        if over.attempt > 1 and all(each.attempt == 1 for each in self.underway.values()):
+            self.strikes = 0  # all that was interrupted has now got through
+
 
 encode = msgspec.json.Encoder().encode
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from ...core.envelope import Envelope, Meta, StoredEvent, now_ms, place_of
+from ...core.envelope import Envelope, Meta, StoredEvent, now_ms, place_of, token_of
 from ...core.errors import M4trixError
 from ...core.events import RESERVED_PREFIX
 from ...core.lifecycle import RunEnd
@@ -18,7 +18,7 @@ from ...stores.ledger import Record
 from ...wiring.routes import Routes
 from ...wiring.setup import Binding
 from . import records
-from .records import PLACES_PER_OWNER, Charter, Hearing, Progress, Underway
+from .records import PLACES_PER_OWNER, Charter, Hearing, Progress
 from .rerun import Overheard, Rerun
 
 
@@ -111,12 +111,10 @@ class TakenRun:
             id = binding.agent.id
             # If the agent now hears more, the event that it had in hand need not be the first.
             for trigger in (each for each in queue if each is queue[0] or (id, each.seq) in emits):
-                underway = self.progress.underway.get(id)
-                if underway is None or underway.trigger != trigger.seq:
-                    underway = self.progress.underway[id] = Underway(trigger.seq)
+                underway = self.progress.begun(id, trigger.seq)
                 underway.attempt += 1
                 rerun = self.reruns[id, trigger.seq] = Rerun(underway.attempt)
-                cause = id, trigger.meta.event_id
+                cause = id, trigger.event_id
                 rerun.checkpoints.update(
                     each.name for each in checkpoints if (each.stamp.agent_id, each.stamp.causation_id) == cause
                 )
@@ -132,5 +130,5 @@ class TakenRun:
 def _in_parts(event: StoredEvent) -> StoredEvent:
     """As the runtime holds an event: the run's token and its place, where history has one id."""
     meta = event.meta
-    stamp = msgspec.structs.replace(meta, event_id=meta.event_id.rpartition("-")[0])
+    stamp = msgspec.structs.replace(meta, event_id=token_of(meta.event_id))
     return StoredEvent(event.name, event.data, event.channels, stamp, place_of(meta.event_id), (meta.ts + 0.5) / 1000)

@@ -59,8 +59,8 @@ class Takeover:
         keeper = self._keeper
         self._unsure.update(page)
         records = await keeper.bounded(keeper.ledger.take(keeper.plane, page))
-        with trio.fail_after(_READ_PATIENCE * self._services.options.store_timeout):
-            histories = await keeper.ledger.histories([record.claim[0] for record in records]) if records else {}
+        tokens = [record.claim[0] for record in records]
+        histories = await keeper.bounded(keeper.ledger.histories(tokens), _READ_PATIENCE) if tokens else {}
         self._unsure.difference_update(page)
         families: dict[str, list[Record]] = {}
         for record in records:

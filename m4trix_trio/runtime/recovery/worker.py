@@ -99,7 +99,7 @@ class RecordedWorker(Worker):
                 rerun.overheard.pop(id).pass_to(self.run.requests[self._asking], id)
             return
         if number != rerun.expected:
-            self._journal.underway(self.agent.id, self._trigger.seq).jumps[self.run.seq + 1] = number
+            self._journal.progress.begun(self.agent.id, self._trigger.seq).jumps[self.run.seq + 1] = number
         rerun.expected = number + 1
         super().publish(route, draft)
 
@@ -113,19 +113,19 @@ class RecordedWorker(Worker):
         """As with emits, a report that repeats a stored one counts once."""
         self._reports += 1
         if not self._is_fleeting:
-            reports = self._journal.underway(self.agent.id, self._trigger.seq).reports
+            reports = self._journal.progress.begun(self.agent.id, self._trigger.seq).reports
             if (report := zlib.crc32(records.encode((self._reports, usage)))) in reports and self._rerun is not None:
                 return
             reports.add(report)
-        self._journal.spend(usage)
+        self._journal.progress.spend(usage)
         super().spend(usage)
         self._record_usage()
 
     def charge_for_child(self, usage: Usage) -> Usage:
         if self._is_fleeting:
-            self._journal.spend(usage)
+            self._journal.progress.spend(usage)
         else:
-            underway = self._journal.underway(self.agent.id, self._trigger.seq)
+            underway = self._journal.progress.begun(self.agent.id, self._trigger.seq)
             self._child_usage = usage.merged(self._child_usage)
             if self._rerun is not None and underway.children is not None:
                 usage = self._child_usage.beyond(underway.children)

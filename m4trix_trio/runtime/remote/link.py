@@ -135,6 +135,7 @@ class Link:
 
     def found(self, question: Question, owner: str) -> None:
         self.owners[question.key, question.run_id] = owner
+        self.owners.move_to_end((question.key, question.run_id))
         if len(self.owners) > REMEMBERED_OWNERS:
             self.owners.popitem(last=False)
 

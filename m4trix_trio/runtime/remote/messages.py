@@ -80,7 +80,8 @@ class Refused(_Body, frozen=True):
         return cls(type(error).__name__, str(error), vars(error))
 
     def error(self) -> Exception:
-        error: Exception = getattr(errors, self.kind, errors.M4trixError)(self.message)
+        kind: type[Exception] = getattr(errors, self.kind, errors.M4trixError)
+        error = kind.__new__(kind, self.message)  # its own constructor may want more than was sent
         vars(error).update(self.details)
         if isinstance(error, errors.EventValidationError):
             error.issues = msgspec.convert(self.details["issues"], list[errors.Issue])
