@@ -11,6 +11,7 @@ import trio
 
 from ..core.envelope import Envelope, StoredEvent, place_of
 from ..core.errors import ArgumentError
+from ..core.lifecycle import RUN_END_NAMES
 from ..folds.checkpoints import is_fold_checkpoint
 from ..wiring.routes import Routes
 from .readers import Reader, up_to_a_batch
@@ -23,8 +24,10 @@ def following(events: list[StoredEvent], after: str, token: str | None) -> list[
             return events[index + 1 :]
     if token is None and events:
         token = events[-1].meta.event_id.rpartition("-")[0]
-    if (place := place_of(after)) and after.rpartition("-")[0] == token:
-        return [event for event in events if place_of(event.meta.event_id) > place]
+    if token is not None and (place := place_of(after)) and after == f"{token}-{place}":
+        rest = [event for event in events if place_of(event.meta.event_id) > place]
+        if rest or not events or events[-1].name not in RUN_END_NAMES:  # nothing follows a run's end
+            return rest
     raise ArgumentError(f"The run has no event {after!r}. Give after= the meta.event_id of one of its events.")
 
 

@@ -12,7 +12,7 @@ from ..core.envelope import StoredEvent
 from ..core.errors import ArgumentError
 from .interface import ANY, START, AnyHead, EventPage, StoreKey, duplicate_run, fenced
 
-_CURSOR = re.compile(r"([0-9a-f]+):([0-9]{1,18})")
+_CURSOR = re.compile(r"([0-9a-f]+):(0|[1-9][0-9]{0,17})")
 
 
 class ContextLog(ABC):
