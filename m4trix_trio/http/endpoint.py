@@ -11,7 +11,6 @@ import trio
 from starlette.requests import Request
 
 from m4trix_trio import (
-    ArgumentError,
     Bridge,
     ContextBusyError,
     DuplicateRunError,
@@ -63,10 +62,7 @@ class Endpoint:
 
     async def reply(self, exchange: Exchange, principal: Principal | None) -> None:
         run = await self._named_run(exchange.request, principal)
-        try:
-            await self.bridge.publish(run, await exchange.body())
-        except ArgumentError:
-            raise invalid([Issue("$.correlationId", "Expected the correlationId of the request")]) from None
+        await self.bridge.publish(run, await exchange.body())
         await exchange.respond(202, b"{}", self._id_headers(run))
 
     async def cancel(self, exchange: Exchange, principal: Principal | None) -> None:
@@ -118,7 +114,12 @@ class Endpoint:
             raise invalid([Issue("$", "Expected JSON")]) from None
         built = self.on_request(request, data)
         built = await built if inspect.isawaitable(built) else built
-        return built if type(built) in self.trigger_events else self.bridge.decode_trigger(msgspec.json.encode(built))
+        if type(built) in self.trigger_events:
+            return built
+        try:
+            return self.bridge.decode_trigger(msgspec.json.encode(built))
+        except RecursionError:
+            raise invalid([Issue("$", "Expected JSON that is less deeply nested")]) from None
 
     async def _context_id(self, request: Request, principal: Principal | None) -> str | None:
         context_id = ids.given_id(request, "x-context-id", "contextId")

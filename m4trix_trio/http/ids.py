@@ -39,12 +39,10 @@ def given_id(request: Request, header: str, parameter: str) -> str | None:
 
 def last_event(request: Request) -> tuple[str, str, str] | None:
     """The context, run and event that the client wants to go on after."""
-    if not (id := request.headers.get("last-event-id") or request.query_params.get("lastEventId")):
+    if not (id := request.headers.get("last-event-id") or query_bytes(request, "lastEventId").decode("latin-1")):
         return None
     try:
-        context_id, run_id, event_id = (
-            StoreKey.of(unquote(part, errors="strict")).context_id for part in id.split("/")
-        )
+        context_id, run_id, event_id = (StoreKey.of(_decoded(part)).context_id for part in id.split("/"))
     except ValueError:
         raise Refusal(404, "run_not_found") from None
     return context_id, run_id, event_id

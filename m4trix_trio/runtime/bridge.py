@@ -16,7 +16,15 @@ import trio
 
 from ..core import checks
 from ..core.codec import Codec
-from ..core.errors import ArgumentError, ChannelError, EventValidationError, Issue, TooManyRunsError, UnknownRunError
+from ..core.errors import (
+    ArgumentError,
+    ChannelError,
+    EventValidationError,
+    Issue,
+    RefusalReason,
+    TooManyRunsError,
+    UnknownRunError,
+)
 from ..core.events import listed, outside_spec, own_spec
 from ..core.limits import Limits
 from ..wiring.routes import Route, Routes
@@ -36,7 +44,18 @@ class _Inbound(msgspec.Struct, rename="camel"):
     correlation_id: str | None = None
 
 
+class _Verbatim(msgspec.Struct):
+    payload: msgspec.Raw = msgspec.Raw(b"{}")
+
+
 _INBOUND = Codec(_Inbound, "the message")
+_VERBATIM = msgspec.json.Decoder(_Verbatim)
+_JSON = str | bytes | bytearray | memoryview
+
+
+def _invalid(path: str, message: str, reason: RefusalReason = "invalid-payload") -> EventValidationError:
+    issue = Issue(path, message)
+    return EventValidationError(f"The message is not valid at {issue}.", reason=reason, issues=[issue])
 
 
 class BridgeOptions(TypedDict, total=False):
@@ -153,16 +172,25 @@ class Bridge:
         It goes on the channel if that has an inbound proxy, and otherwise where `Run.reply` would put it.
         """
         payload, route, correlation_id = self._decode(data, self._plan.inbound)
+        if correlation_id is not None:
+            try:
+                checks.identifier("correlationId", correlation_id)
+            except ArgumentError:
+                raise _invalid("$.correlationId", "Expected the correlationId of the request") from None
         await run.publish(payload, channel=route.channels, correlation_id=correlation_id)
 
     def _decode(self, data: object, allowed: dict[str, Route]) -> tuple[Any, Route, str | None]:
+        data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
         message = _INBOUND.parse(data, self._services.options.max_event_bytes)
         if (route := allowed.get(message.name)) is None:
             names = listed(each.spec for each in allowed.values()) or "none, since no event may come in"
-            issue = Issue("$.name", f"Expected one of: {names}")
-            raise EventValidationError(f"The message is not valid at {issue}.", reason="undeclared", issues=[issue])
+            raise _invalid("$.name", f"Expected one of: {names}", "undeclared")
+        if isinstance(message.payload, _JSON):  # the codec would read it as JSON a second time
+            raise _invalid("$.payload", "Expected `object`, got `str`")
+        # The payload's own bytes, since a number that has been through a float may have lost digits.
+        payload = bytes(_VERBATIM.decode(data).payload) if isinstance(data, _JSON) else message.payload
         try:
-            return route.codec.parse(msgspec.json.encode(message.payload)), route, message.correlation_id
+            return route.codec.parse(payload), route, message.correlation_id
         except EventValidationError as error:
             error.issues = [msgspec.structs.replace(issue, path=f"$.payload{issue.path[1:]}") for issue in error.issues]
             raise
