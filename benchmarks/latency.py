@@ -3,10 +3,12 @@
 Exits with 1 if a goal is missed.
 """
 
+import os
 import statistics
 import subprocess
 import sys
 import time
+from tempfile import TemporaryDirectory
 
 import trio
 
@@ -64,9 +66,11 @@ async def milliseconds(store: str, burst: int, samples: int) -> list[float]:
     return seen
 
 
-def import_seconds(modules: str) -> float:
+def import_seconds(modules: str, cache: str) -> float:
+    """From compiled bytecode, as an installed package is."""
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
     program = f"import time; began = time.perf_counter(); import {modules}; print(time.perf_counter() - began)"
-    return float(subprocess.check_output([sys.executable, "-c", program]))
+    return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
 
 
 def main(samples: int) -> None:
@@ -78,8 +82,10 @@ def main(samples: int) -> None:
             cuts = statistics.quantiles(seen, n=100, method="inclusive")
             missed |= store == "memory" and cuts[98] >= P99_GOAL_MS
             print(f"| {store} | {load} | {cuts[49]:.2f} | {cuts[98]:.2f} | {max(seen):.1f} |", flush=True)
-    pairs = [(import_seconds("m4trix_trio"), import_seconds("trio, msgspec, attrs")) for _ in range(samples // 100 + 1)]
-    ours, base = map(statistics.median, zip(*pairs, strict=True))
+    with TemporaryDirectory() as cache:
+        rivals = "m4trix_trio", "trio, msgspec, attrs"
+        pairs = [[import_seconds(each, cache) for each in rivals] for _ in range(samples // 100 + 2)]
+    ours, base = map(statistics.median, zip(*pairs[1:], strict=True))
     print(f"\n`import m4trix_trio` takes {ours * 1000:.0f} ms: {ours / base:.2f}x importing Trio, msgspec and attrs.")
     sys.exit(missed or ours / base > IMPORT_GOAL)
 

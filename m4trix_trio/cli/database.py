@@ -17,7 +17,7 @@ class Database:
         self._given = given
         is_postgres = re.search(r"^postgres(ql)?://|(^|\s)(host|hostaddr|dbname|user|password|service)\s*=", given)
         self.path = None if is_postgres else Path(os.path.expanduser(given))
-        if "://" in given and not is_postgres:
+        if not is_postgres and re.search(r"://|^postgres(ql)?:", given):
             raise click.ClickException("--db takes the path of a SQLite file, or a postgresql:// URL.")
         if self.path is not None and self.path.is_dir():
             raise click.ClickException(f"--db takes a file, and {self.path} is a folder.")

@@ -79,6 +79,7 @@ class ExposedNetwork:
                 self._plane = None  # the endpoint stays, and answers that it is shutting down
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one ASGI connection, or the lifespan."""
         if scope["type"] == "lifespan":
             await self._lifespan(receive, send)
         elif scope["type"] == "websocket":

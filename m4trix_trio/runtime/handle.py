@@ -198,6 +198,8 @@ class Run:
                 if for_bridge and all(event.event_id != after for event in stored):
                     raise UnknownRunError(f"Run {self.id!r} has no stored event {after!r}.")
                 stored = following(stored, after, live and live[0])
+                if live and self._live and place_of(after) > self._live.seq + 1:
+                    raise ArgumentError(f"The run has no event {after!r} yet.")
             if live is not None:
                 stored = [event for event in stored if place_of(event.event_id) <= live[1]]
             reader.begin_with(stored, self._services.routes, place_of(after or ""))
