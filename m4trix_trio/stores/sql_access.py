@@ -15,6 +15,7 @@ import trio
 
 from ..core.errors import StoreError
 from ..core.scheduling import Alarm
+from .courtesy import Courtesy
 from .sql import Connection, Database, DisconnectedError, Wanted
 from .sql_writes import Append, append_all
 
@@ -44,6 +45,7 @@ class Access:
         self._writes: deque[_Call] = deque()
         self._more = Alarm()
         self._closed = False
+        self._courtesy = Courtesy()
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await self._beside_the_writer(self._database.reading, work)
@@ -85,7 +87,8 @@ class Access:
                     writes and type(group[0].work) is type(writes[0].work) is Append and len(group) < MAX_GROUP_WRITES
                 ):
                     group.append(writes.popleft())
-                await trio.to_thread.run_sync(self._commit, group, limiter=limiter)
+                with self._courtesy.extended():
+                    await trio.to_thread.run_sync(self._commit, group, limiter=limiter)
                 for call in group:
                     call.done.ring()
             for _ in range(READERS):  # no read may be under way when the connections close
@@ -100,7 +103,8 @@ class Access:
 
         call = _Call(work)
         try:
-            return await trio.to_thread.run_sync(perform, limiter=self._readers, abandon_on_cancel=True)
+            with self._courtesy.extended():
+                return await trio.to_thread.run_sync(perform, limiter=self._readers, abandon_on_cancel=True)
         finally:
             call.wanted = False
 
