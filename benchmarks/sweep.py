@@ -15,11 +15,17 @@ from cases import CASES, crowds, features, interfaces, payloads, storage  # noqa
 from harness import Meter
 
 MOST_GROWTH = 2
+PATIENCE_SECONDS = 120
 
 
 def microseconds(name: str, n: int) -> float:
     return float(
-        subprocess.run([sys.executable, __file__, "--one", name, str(n)], stdout=subprocess.PIPE, check=True).stdout
+        subprocess.run(
+            [sys.executable, __file__, "--one", name, str(n)],
+            stdout=subprocess.PIPE,
+            check=True,
+            timeout=PATIENCE_SECONDS,
+        ).stdout
     )
 
 

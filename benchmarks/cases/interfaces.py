@@ -43,9 +43,11 @@ async def served(store: str) -> AsyncIterator[Callable[..., Awaitable[bytes]]]:
             await stream.send_all(
                 f"POST / HTTP/1.0\r\nHost: x\r\nContent-Length: {len(body)}\r\n{header}\r\n".encode() + body
             )
-            response = b"".join([data async for data in stream])
-        assert b"run.completed" in response[-500:]
-        return response
+            response = bytearray()
+            while b"run.completed" not in response[-500:]:
+                response += (data := await stream.receive_some())
+                assert data, response[-500:]
+        return bytes(response)
 
     network, stop = AgentNetwork.setup(wire, max_events=float("inf")), trio.Event()
     async with plane_on(store, network) as plane, trio.open_nursery() as nursery:

@@ -25,6 +25,8 @@ from .shape import MAX_NESTING
 #: Types whose JSON form says all that they do.
 _FAITHFUL = (datetime.date, datetime.time, datetime.timedelta, uuid.UUID, decimal.Decimal, enum.Enum)
 _SCALARS = (str, int, float, type(None))
+_PLAIN = {str, int, bool, type(None)}
+_SEQUENCES = (list, tuple)
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
@@ -90,16 +92,18 @@ class Comparison:
             raise Unfaithful(f"{_a(sent)} stands where a Secret is declared; wrap it in Secret()")
         elif isinstance(sent, float) and not math.isfinite(sent):
             raise Unfaithful("JSON has no NaN or infinity; use None or a string")
-        elif (self._trust_equality or isinstance(sent, _SCALARS)) and sent == got:
+        elif ((self._trust_equality or isinstance(sent, _SCALARS)) and sent == got) or _is_form_of(sent, got):
             return
         elif (pairs := _pair(sent, got)) is not None:
             for key, sent_part, got_part in pairs:
+                if type(sent_part) in _PLAIN and sent_part == got_part:  # most parts are, and a call costs more
+                    continue
                 try:
                     self.check(sent_part, got_part)
                 except Unfaithful as error:
                     error.path = _step(sent, key) + error.path
                     raise
-        elif sent != got and not (_is_form_of(sent, got) or _is_form_of(got, sent)):
+        elif sent != got and not _is_form_of(got, sent):
             changed = "changed" if type(sent) is type(got) else f"as {_a(got)}"
             raise Unfaithful(f"{_a(sent)} would come back {changed}; declare its type, or convert it first")
 
@@ -125,7 +129,7 @@ def _is_form_of(value: object, form: object) -> bool:
 
 def _pair(sent: Any, got: Any) -> Iterator[tuple[object, Any, Any]] | None:
     """The parts of two containers side by side, or None unless they are alike."""
-    if isinstance(sent, list | tuple) and isinstance(got, list | tuple) and len(sent) == len(got):
+    if isinstance(sent, _SEQUENCES) and isinstance(got, _SEQUENCES) and len(sent) == len(got):
         return zip(range(len(sent)), sent, got, strict=True)
     if isinstance(sent, dict) and isinstance(got, dict):
         if sent.keys() != got.keys():

@@ -24,7 +24,7 @@ class Exchange:
         self.request = Request(scope, self._receive_within_limit)
         #: For whichever response it gets.
         self.headers: dict[str, str] = {}
-        self.begun = False
+        self.begun = self._ending = False
         self._receive = receive
         self._send = send
         self._max_bytes = max_bytes
@@ -48,7 +48,8 @@ class Exchange:
         async def watch() -> None:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
-            nursery.cancel_scope.cancel()
+            if not self._ending:  # the last send brings a disconnect itself, and must go on to close the connection
+                nursery.cancel_scope.cancel()
 
         failure = None
         async with trio.open_nursery() as nursery:
@@ -67,6 +68,7 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def write(self, data: bytes, *, last: bool) -> None:
+        self._ending = last
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def respond(self, status: int, body: bytes = b"", headers: Mapping[str, str] | None = None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from ..core.envelope import Envelope, StoredEvent, place_of
+from ..core.envelope import Envelope, StoredEvent, place_of, token_of
 from ..core.errors import ArgumentError
 from ..core.lifecycle import RUN_END_NAMES
 from ..folds.checkpoints import is_fold_checkpoint
@@ -20,12 +20,12 @@ from .readers import Reader, up_to_a_batch
 def following(events: list[StoredEvent], after: str, token: str | None) -> list[StoredEvent]:
     """What follows an event of this run. A transient one is not among `events`, but its id has its place."""
     for index, event in enumerate(events):
-        if event.meta.event_id == after:
+        if event.event_id == after:
             return events[index + 1 :]
     if token is None and events:
-        token = events[-1].meta.event_id.rpartition("-")[0]
+        token = token_of(events[-1].event_id)
     if token is not None and (place := place_of(after)) and after == f"{token}-{place}":
-        rest = [event for event in events if place_of(event.meta.event_id) > place]
+        rest = [event for event in events if place_of(event.event_id) > place]
         if rest or not events or events[-1].name not in RUN_END_NAMES:  # nothing follows a run's end
             return rest
     raise ArgumentError(f"The run has no event {after!r}. Give after= the meta.event_id of one of its events.")

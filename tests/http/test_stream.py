@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import trio
 
 from m4trix_trio.runtime import readers
@@ -112,3 +113,14 @@ async def test_a_reader_that_falls_too_far_behind_gets_stream_error(monkeypatch,
         *kept, (_, payload) = events_in(await client.post("/", json={"value": 3}))
         assert client.plane.statistics().active_runs == 1
     assert (len(kept), payload["error"]["kind"], "SubscriberOverflowError" in caplog.text) == (2, "stream-error", True)
+
+
+@pytest.mark.parametrize("body", [b"{}", b"not JSON"])
+async def test_a_response_that_ends_by_closing_its_connection_closes_it(body):
+    """That is HTTP/1.0, which nginx speaks to its upstreams unless it is told otherwise."""
+    async with exposed() as client:
+        connection = await Connection().open(client, body)
+        with trio.fail_after(4):  # the server's own timeout would close it at 5 s
+            response = b"".join([data async for data in connection.stream])
+        await connection.drop()
+    assert (b"run.completed" if body == b"{}" else b"invalid_request") in response

@@ -124,6 +124,20 @@ async def test_every_read_uses_an_index(path, statements):
     assert sum("events_by_name" in step for step in steps) == 5
 
 
+async def test_a_loop_that_is_never_idle_does_not_starve_the_stores_threads(path):
+    async def spin():
+        while True:
+            sum(range(20_000))
+            await trio.lowlevel.checkpoint()
+
+    async with open_sqlite_store(path) as store, trio.open_nursery() as nursery:
+        nursery.start_soon(spin)
+        with trio.fail_after(60):
+            await store.append(KEY, [new_event() for _ in range(5000)])
+            assert len(await store.read_run(KEY, "run")) == 5000
+        nursery.cancel_scope.cancel()
+
+
 async def test_a_locked_file_does_not_block_trio_and_a_write_given_up_on_is_never_made(path):
     async with open_sqlite_store(path) as store:
         with closing(sqlite3.connect(path, isolation_level=None)) as other:
