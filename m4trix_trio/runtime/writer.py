@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 
 #: The pause before each attempt at a write.
 ATTEMPTS = (0.0, 0.010, 0.020)
-MAX_BATCH_EVENTS = 1024
+#: Other runs share the commit, and wait for all of it.
+MAX_BATCH_EVENTS = 256
 
 #: Answers of the store, which another attempt would not change.
 REFUSALS = (FencedError, DuplicateRunError, ContextExpiredError)

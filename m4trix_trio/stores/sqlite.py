@@ -25,6 +25,8 @@ _TYPES = {"serial": "INTEGER", "integer": "INTEGER", "text": "TEXT", "blob": "BL
 
 #: How long to wait for another process, when opening or reading. A write waits for as long as its caller does.
 PATIENCE_SECONDS = 30
+#: Each run writes to pages of its own in five indexes, and the default cache holds those of a few hundred runs.
+WRITER_CACHE_KIB = 32 * 1024
 _JITTER = random.Random()
 
 
@@ -144,6 +146,7 @@ class SqliteFile:
     def _prepare(self, db: sqlite3.Connection, version: int) -> None:
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA secure_delete = ON")
+        db.execute(f"PRAGMA cache_size = -{WRITER_CACHE_KIB}")
         if not version:
             with suppress(PermissionError):  # another user's file stays as they made it
                 self._path.chmod(0o600)
