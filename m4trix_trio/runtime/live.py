@@ -17,7 +17,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..core.codec import Draft
-from ..core.envelope import Envelope, Meta, new_id
+from ..core.envelope import Envelope, Meta, StoredEvent, new_id
 from ..core.errors import ContextExpiredError, DuplicateRunError, FencedError, RunEndedError, RunHandedOverError
 from ..core.limits import Limits
 from ..core.outcome import Outcome
@@ -164,13 +164,14 @@ class LiveRun:
             raise self.breach(breach)
         self.seq = seq = self.seq + 1
         payload, data, copier = draft
-        envelope = Envelope(name, payload, data, copier, stamp, seq, time())
+        envelope = Envelope(name, payload, data, copier, stamp, seq, now := time())
         if self.writer is not None:
             self.writer.submit(route, envelope)
         else:
             if route.durable:
-                self._append(envelope.to_stored(route.channels))  # type: ignore[misc]
-            self.deliver(route, envelope)
+                self._append(StoredEvent(name, data, route.channels, stamp, seq, now))  # type: ignore[misc]
+            if self.audience is not None or self._hub.wanted:
+                self.deliver(route, envelope)
         if stamp.correlation_id is not None and (request := self.requests.get(stamp.correlation_id)):
             request.offer(envelope)
         if not route.acts or self.rules.ending is not None:  # a reader's `where` may have cancelled the run
