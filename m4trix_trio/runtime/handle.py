@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 from typing_extensions import TypeForm
@@ -23,14 +23,12 @@ from ..wiring.routes import Channels, Route
 from ..wiring.setup import MAIN, Channel
 from . import door, endings
 from .holder import HeldRun
-from .live import ended_error
+from .locator import Locator
 from .readers import Reader
 from .replay import Replay, following
 from .replies import Request
-from .search import search
 
 if TYPE_CHECKING:
-    from .remote.caller import RemoteRun
     from .services import Services
 
 T = TypeVar("T")
@@ -41,27 +39,22 @@ class Run:
 
     def __init__(self, services: Services, key: StoreKey, run_id: str, known: HeldRun | Outcome | None) -> None:
         self._services = services
-        self._key = key
-        self._id = run_id
-        self._live = known if isinstance(known, HeldRun) else None
-        self._outcome = known if isinstance(known, Outcome) else None
+        self._where = Locator(services, key, run_id, known)
 
     @property
     def id(self) -> str:
         """The run's id, which is unique in its context."""
-        return self._id
+        return self._where.id
 
     @property
     def context_id(self) -> str:
         """The id of the run's conversation."""
-        return self._key.context_id
+        return self._where.key.context_id
 
     @property
     def outcome(self) -> Outcome | None:
         """How the run ended; None until its end is written."""
-        if self._live is None:
-            return self._outcome
-        return None if self._live.handed_over else self._live.outcome
+        return self._where.outcome
 
     def cancel(self, reason: str = "cancelled") -> None:
         """End the run as cancelled, unless it has ended. The reason is public.
@@ -71,13 +64,13 @@ class Run:
         self._services.check_thread("Run.cancel")
         if not isinstance(reason, str):
             raise checks.refuse("reason", "a string", reason)
-        if self._live is not None:
-            if self._live.handed_over:
-                self._raise_handed_over()
-            self._live.end(endings.cancelled(checks.encodable(reason)))
-        elif self._outcome is None:
-            if not self._services.reaches_others:
-                raise self._unavailable()
+        if (live := self._where.live) is not None:
+            if live.handed_over:
+                raise live.ended_error()
+            live.end(endings.cancelled(checks.encodable(reason)))
+        elif self.outcome is None:
+            if not self._where.may_be_elsewhere:
+                raise self._where.unavailable()
             self._services.run_errand(partial(self._cancel, checks.encodable(reason)), f"cancel run {self.id!r}")
 
     async def wait(self) -> Outcome:
@@ -85,20 +78,21 @@ class Run:
 
         Raises `RunHandedOverError` if the run is left for another plane to recover.
         """
-        if self._live is None or self._live.outcome is not None:
+        where, again = self._where, False
+        if where.live is None or where.live.outcome is not None:
             await trio.lowlevel.checkpoint()
-        again = False
-        while remote := await self._find(patient=True, again=again):
+        while remote := await where.find(patient=True, again=again):
             try:
                 await remote.wait()
             except (RunUnavailableError, TransportError) as error:  # it may have ended meanwhile, or have a new owner
                 again = isinstance(error, RunUnavailableError)
-        if self._live is not None:
-            await self._live.finished()
-        if self.outcome is None:
-            await trio.lowlevel.checkpoint_if_cancelled()  # whatever stopped the plane may be stopping this task too
-            self._raise_handed_over()
-        return self.outcome
+        if (live := where.live) is not None:
+            await live.finished()
+            if live.handed_over:
+                await trio.lowlevel.checkpoint_if_cancelled()  # whatever stopped the plane may stop this task too
+                raise live.ended_error()
+        assert where.outcome is not None
+        return where.outcome
 
     async def publish(self, payload: object, *, channel: Channels = MAIN, correlation_id: str | None = None) -> None:
         """Publish an event into the run, when its mailboxes have room, and return once it is stored.
@@ -124,9 +118,9 @@ class Run:
         """
         expectation = Expectation(reply_type, where, timeout)
         route, draft = self._services.prepare(payload, channel)
-        if self._live is None and self._services.reaches_others and (remote := await self._find()):
+        if self._where.may_be_elsewhere and (remote := await self._where.find()):
             return await remote.request(route, draft, expectation, Reader(self._services.pacing_clock, None))
-        live = self._open()
+        live = self._where.open_here()
         with Request(live, route, expectation) as request:
             await door.publish(live, route, draft, request.id)
             await request.wait()
@@ -157,16 +151,16 @@ class Run:
             yield reader
 
     async def _publish(self, route: Route, draft: Draft, correlation_id: str | None) -> None:
-        if self._live is None and self._services.reaches_others and (remote := await self._find()):
+        if self._where.may_be_elsewhere and (remote := await self._where.find()):
             return await remote.publish(route, draft, correlation_id)
-        live = self._open()
+        live = self._where.open_here()
         seq = await door.publish(live, route, draft, correlation_id)
         await trio.lowlevel.cancel_shielded_checkpoint()
         await live.stored(seq)
 
     async def _cancel(self, reason: str) -> None:
         await trio.lowlevel.checkpoint()
-        if remote := await self._find():
+        if remote := await self._where.find():
             await remote.cancel(reason)
         else:
             self.cancel(reason)
@@ -183,14 +177,14 @@ class Run:
             stack.callback(reader.leave)
             live, missing = None, None
             try:
-                if remote := await self._find():
+                if remote := await self._where.find():
                     live = await stack.enter_async_context(remote.followed_by(reader, holds=for_bridge))
-                elif self._live is not None and self.outcome is None:
-                    live = stack.enter_context(self._live.followed_by(reader, holds=for_bridge))
+                elif self._where.live is not None and self.outcome is None:
+                    live = stack.enter_context(self._where.live.followed_by(reader, holds=for_bridge))
             except (RunUnavailableError, RunHandedOverError, TransportError, UnknownRunError) as error:
                 missing = error  # what is stored of it comes first
             await trio.lowlevel.checkpoint()
-            whole = stored = await self._read()
+            whole = stored = await self._where.read()
             if live is None:
                 whole = stored = self._whole(stored)
                 reader.finish(None if self.outcome else missing)
@@ -198,43 +192,12 @@ class Run:
                 if for_bridge and all(event.event_id != after for event in stored):
                     raise UnknownRunError(f"Run {self.id!r} has no stored event {after!r}.")
                 stored = following(stored, after, live and live[0])
-                if live and self._live and place_of(after) > self._live.seq + 1:
+                if live and self._where.live and place_of(after) > self._where.live.seq + 1:
                     raise ArgumentError(f"The run has no event {after!r} yet.")
             if live is not None:
                 stored = [event for event in stored if place_of(event.event_id) <= live[1]]
             reader.begin_with(stored, self._services.routes, place_of(after or ""))
             yield reader, whole
-
-    async def _find(self, **how: bool) -> RemoteRun | None:
-        """None if the run is live here or has ended. Then it is no checkpoint."""
-        remote = None if self._live is not None or self._outcome is not None else await search(self, **how)
-        if self._live is not None and self._live.handed_over and self._live.outcome is not None:
-            self._raise_handed_over()
-        return remote
-
-    def _raise_handed_over(self) -> NoReturn:
-        assert self._live is not None
-        raise self._live.ended_error()
-
-    async def _look_here(self) -> bool:
-        """Return whether this plane has the run, or its outcome is known."""
-        registry = self._services.registry
-        # A run that is still starting may yet turn out to repeat the id of the one that is meant.
-        if (starting := registry.live.get(self._key, {}).get(self.id)) and await starting.begun():
-            self._live = starting
-        else:
-            self._outcome = self._outcome or registry.remembered.get((self._key, self.id))
-        return self._live is not None or self._outcome is not None
-
-    def _learn(self, outcome: Outcome) -> None:
-        self._outcome = outcome
-
-    async def _read(self) -> list[StoredEvent]:
-        """Read the run's history, and learn its outcome if that has one."""
-        stored = list(await self._services.store.read_run(self._key, self.id))
-        if self._live is None and self._outcome is None and stored and stored[-1].name in RUN_END_NAMES:
-            self._outcome = self._services.routes.stored_outcome(stored)
-        return stored
 
     def _whole(self, stored: list[StoredEvent]) -> list[StoredEvent]:
         """The history of a run that is not live, with its end even if that could not be stored."""
@@ -245,27 +208,6 @@ class Run:
             return stored
         return [*stored, outcome.end_event]
 
-    def _open(self) -> HeldRun:
-        if self.outcome is not None:
-            raise ended_error(self.id)
-        if self._live is None:
-            raise self._unknown()
-        return self._live
-
-    def _unknown(self) -> UnknownRunError:
-        return UnknownRunError(
-            f"There is no run {self.id!r} in context {self.context_id!r} here. Check the ids and principal=; "
-            "only start, execute and stream begin a run."
-        )
-
-    def _unavailable(self) -> RunUnavailableError:
-        why = (
-            "no plane that is running it answers. Its process has stopped, or is cut off from the transport."
-            if self._services.link
-            else "this plane is not running it. Another plane has it, or its process stopped."
-        )
-        return RunUnavailableError(f"Run {self.id!r} has no end in its history, and {why}")
-
     def __repr__(self) -> str:
         return f"<Run {self.id!r}: {self.outcome.status if self.outcome else 'not ended'}>"
 
@@ -273,8 +215,8 @@ class Run:
 async def attach(services: Services, key: StoreKey, run_id: str) -> Run:
     await trio.lowlevel.checkpoint()
     run = Run(services, key, checks.identifier("run_id", run_id), None)
-    if not await run._look_here() and not await run._read():
-        await search(run)
+    if not await run._where.look_here() and not await run._where.read():
+        await run._where.find()
     return run
 
 

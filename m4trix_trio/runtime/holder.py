@@ -188,9 +188,8 @@ class HeldRun(LiveRun):
                 reader.finish(self.refusal)
         if self.trace is not None:
             self.trace.end(outcome, self.rules.events)
-        self.tether = self.spared = self.caller = self.folds = self.trace = self.context_hold = self._append = (
-            self.journal
-        ) = None
+        self.tether = self.spared = self.caller = self.folds = self.trace = None
+        self.context_hold = self._append = self.journal = None
         self._reach_milestone()
 
     def log_failure(self) -> None:

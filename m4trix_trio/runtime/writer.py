@@ -51,8 +51,12 @@ class Writer:
         self.released = 0
         #: Whether the store has acknowledged any event of the run.
         self.began = False
-        self.failed = False
+        #: Why a batch failed for good, if one has.
         self.error: Exception | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.error is not None
 
     def close(self) -> None:
         """The run has finished. With the cycle between the two broken, neither waits for the garbage collector."""
@@ -238,7 +242,7 @@ class Writer:
         return error or timed_out(timeout)
 
     def _fail(self, error: Exception) -> None:
-        self.failed, self.error = True, error
+        self.error = error
         self._outbox.clear()
         self.hurry()
         self._run.store_failed(error)

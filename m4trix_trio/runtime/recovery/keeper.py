@@ -48,8 +48,6 @@ class Keeper:
         self.wiring = msgspec.Raw(records.encode(self.hearings))
         self.written_limits = lru_cache(maxsize=64)(records.write_limits)
         self.takeover = Takeover(self, nursery)
-        #: Whether it still takes runs and keeps its lease.
-        self.open = True
         self._lease = lease
         self._nursery = nursery
         self._chores = trio.CancelScope(shield=True)
@@ -68,8 +66,7 @@ class Keeper:
 
     async def close(self) -> None:
         """Every run has left the plane. What is not released now is taken when the lease runs out."""
-        if self.open:
-            self.open = False
+        if not self._chores.cancel_called:
             self._chores.cancel()
             with trio.move_on_after(self.services.options.store_timeout, shield=True):
                 await self._try("store the ends of runs", self.pay)
@@ -119,6 +116,7 @@ class Keeper:
 
     async def _keep_lease(self) -> None:
         async def renew() -> None:
+            # It counts as having failed until the store has answered.
             self._wary_until, was = float("inf"), self._wary_until
             try:
                 held = await self.bounded(self.ledger.renew(self.plane, self.network, self._lease))

@@ -24,7 +24,7 @@ def answerer(services: Services, question: Question) -> Callable[[Say], Awaitabl
 
 async def _answer(services: Services, question: Question, say: Say) -> None:
     run = Run(services, question.key, question.run_id, None)
-    if not await run._look_here():
+    if not await run._where.look_here():
         if isinstance(question, Locate):
             return
         raise RunUnavailableError(f"Run {run.id!r} has left the plane that had it. Attach to it again.")
@@ -46,7 +46,7 @@ async def _answer(services: Services, question: Question, say: Say) -> None:
 
 
 async def _forward(run: Run, question: Follow, say: Say) -> None:
-    if (live := run._live) is None or live.outcome is not None:
+    if (live := run._where.live) is None or live.outcome is not None:
         return
     reader = Reader(live.services.pacing_clock, live.services.routes.channel_name(question.channel))
     with live.followed_by(reader, holds=question.holds) as (token, delivered):
