@@ -24,6 +24,7 @@ from ..core.scheduling import Pacer
 from ..stores.interface import duplicate_run, timed_out
 from ..stores.ledger import Entry
 from ..wiring.routes import Route
+from .timebox import Timebox
 
 if TYPE_CHECKING:
     from .fence import Fence
@@ -47,6 +48,7 @@ class Writer:
         self._progress = trio.lowlevel.ParkingLot()
         self._allowance = self._deadline = math.inf
         self._working = False
+        self._timebox = Timebox()
         #: The place of the last event that is stored and delivered.
         self.released = 0
         #: Whether the store has acknowledged any event of the run.
@@ -115,7 +117,9 @@ class Writer:
         entry = Entry(journal.claim, None) if journal is not None and self.began else None
         # Not if it would be the run's only stored event, nor in a session that has said why it cannot.
         if not self.failed or (self.began and self._fence is None):
-            if (error := await self._write([event], entry)) is None:
+            error = await self._write([event], entry)
+            self._timebox.close()
+            if error is None:
                 return
             if entry is not None and isinstance(error, FencedError):
                 run.lose()
@@ -149,6 +153,8 @@ class Writer:
         except BaseException as error:
             self._fail(StoreTimeoutError(f"The write was interrupted by {type(error).__name__}."))
             raise
+        finally:
+            self._timebox.close()
         self._working = False
         self._run.rest()
 
@@ -228,7 +234,8 @@ class Writer:
             if (began := clock()) >= self._deadline:
                 break
             try:
-                with trio.CancelScope(deadline=min(began + timeout, self._deadline), shield=shield):
+                deadline = min(began + timeout, self._deadline)
+                with self._timebox.until(deadline) if shield else trio.move_on_at(deadline):
                     await call()
                     return None
                 error = None

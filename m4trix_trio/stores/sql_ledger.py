@@ -49,8 +49,9 @@ class SqlLedger:
             gone = db.execute(
                 "SELECT id FROM planes WHERE network = ? AND expires <= ? AND id <> ?", network, db.now(), plane
             )
-            query = "SELECT DISTINCT family FROM given CROSS JOIN runs WHERE network = ? AND owner = given.id"
-            return [family for (family,) in db.over("id", [*gone, (NOBODY,)], query, network)]
+            query = "SELECT context, family FROM given CROSS JOIN runs WHERE network = ? AND owner = given.id"
+            # The oldest contexts come first, and neighbours share the pages of the indexes.
+            return list({family: None for _, family in sorted(db.over("id", [*gone, (NOBODY,)], query, network))})
 
         return await self._access.read(find)
 

@@ -38,7 +38,7 @@ class Takeover:
             if registry.closing:
                 return
             found = await keeper.bounded(keeper.ledger.abandoned(keeper.plane, keeper.network))
-            families = list(self._unsure | (set(found) - self._refused.keys()))
+            families = list(dict.fromkeys([*self._unsure, *(each for each in found if each not in self._refused)]))
             for first in range(0, len(families), FAMILIES_AT_ONCE):
                 if not registry.closing:
                     await self._take(families[first : first + FAMILIES_AT_ONCE])
