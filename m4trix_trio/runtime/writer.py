@@ -29,7 +29,6 @@ from .timebox import Timebox
 if TYPE_CHECKING:
     from .fence import Fence
     from .live import LiveRun
-    from .recovery.journal import Journal
 
 #: The pause before each attempt at a write.
 ATTEMPTS = (0.0, 0.010, 0.020)
@@ -136,13 +135,12 @@ class Writer:
                 batch = list(islice(outbox, MAX_BATCH_EVENTS))
                 events = [envelope.to_stored(route.channels) for route, envelope in batch if route.durable]
                 through = batch[-1][1].seq if batch else 0
-                if journal is not None:
-                    error = await self._write_with_progress(
-                        journal, events, through if len(batch) < len(outbox) else None
-                    )
-                else:
-                    error = await self._write(events) if events else None
-                if error:
+                entry = journal and journal.entry(self._run, through if len(batch) < len(outbox) else None)
+                error = await self._write(events, entry) if events or (entry and self.began) else None
+                if error is None and journal is not None:
+                    journal.written(exists=self.began)
+                # Progress is no event, so a run that has ended does not fail for want of it.
+                if error and (outbox or not self._run.rules.ending or isinstance(error, FencedError)):
                     self._fail(error)
                     return
                 await self._release_through(through)
@@ -168,7 +166,8 @@ class Writer:
                     self._progress.unpark_all()
                 await trio.lowlevel.cancel_shielded_checkpoint()
                 pacer.restart()
-        self._progress.unpark_all()
+        if self._progress:
+            self._progress.unpark_all()
 
     def _release(self, route: Route, envelope: Envelope[Any]) -> None:
         self.released = envelope.seq
@@ -176,16 +175,6 @@ class Writer:
         for binding in route.listeners:
             if (worker := self._run.workers.get(binding)) is not None and worker.current is envelope:
                 worker.wake()
-
-    async def _write_with_progress(
-        self, journal: Journal, events: list[StoredEvent], through: int | None
-    ) -> Exception | None:
-        entry = journal.entry(self._run, through)
-        error = await self._write(events, entry) if events or self.began else None
-        if error is None:
-            journal.written(exists=self.began)
-        # Progress is no event, so a run that has ended does not fail for want of it.
-        return None if not self._outbox and self._run.rules.ending and not isinstance(error, FencedError) else error
 
     async def _write(self, events: list[StoredEvent], entry: Entry | None = None) -> Exception | None:
         run, fence = self._run, self._fence

@@ -70,9 +70,10 @@ class SqlLog(ContextLog):
         ]
 
     def extend(self, events: Sequence[StoredEvent]) -> bool:
-        if not self.positions.keys().isdisjoint(ids := [event.event_id for event in events]):
+        if self.positions and any(event.event_id in self.positions for event in events):
             return False
-        for event_id, event in zip(ids, events, strict=True):
+        for event in events:
+            event_id = event.event_id
             self.added.append((self.id, self._size, event_id, event.stamp.run_id, event.name, event.to_json()))
             self.positions[event_id] = self._size
             self.runs.add(event.stamp.run_id)

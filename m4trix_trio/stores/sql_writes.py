@@ -57,8 +57,7 @@ def append_all(db: Connection, appends: Sequence[Append]) -> list[str | Exceptio
 def _append(log: SqlLog | None, append: Append, records: Records) -> str:
     entry, events = append.entry, append.events
     # The record goes with the run's end, so an end that is repeated finds none.
-    is_repeated_end = entry and entry.progress is None and log and log.position_of(events[-1].event_id) is not None
-    if entry is not None and not records.admits(entry) and not is_repeated_end:
+    if entry and not records.admits(entry) and (entry.progress or not log or events[-1].event_id not in log.positions):
         raise records.refusal(append.key, entry)
     if log is None or not events:
         return ""
