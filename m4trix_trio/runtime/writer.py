@@ -135,7 +135,8 @@ class Writer:
                 batch = list(islice(outbox, MAX_BATCH_EVENTS))
                 events = [envelope.to_stored(route.channels) for route, envelope in batch if route.durable]
                 through = batch[-1][1].seq if batch else 0
-                entry = journal and journal.entry(self._run, through if len(batch) < len(outbox) else None)
+                cut_at = through if len(batch) < len(outbox) else None
+                entry = None if journal is None else journal.entry(self._run, cut_at)
                 error = await self._write(events, entry) if events or (entry and self.began) else None
                 if error is None and journal is not None:
                     journal.written(exists=self.began)

@@ -272,6 +272,8 @@ class Record:
         """G21: from here on the invocation never runs again."""
         self._finished[agent] += 1
         self._attempts[agent], self._emits[agent] = 1, set()
+        if set(self._attempts.values()) == {1}:  # G23: all that was interrupted has got through
+            self.strikes = 0
 
     def next_invocation(self, agent: str) -> tuple[Event, int] | None:
         """G21: the only trigger that the agent may be given now, and the attempt."""
@@ -286,10 +288,10 @@ class Record:
     def take(self) -> None:
         self.fence += 1
 
-    def resume(self, deaths: int) -> Ending | None:
-        """G23: the new owner's first write, after this many owners have died since the last. It may fail the run."""
+    def resume(self, *, after_death: bool) -> Ending | None:
+        """G23: a new owner's first write, which may fail the run. An owner that wrote nothing had run nothing."""
         interrupted = [agent for agent in self.network.agents if self.next_invocation(agent)]
         for agent in interrupted:
             self._attempts[agent] += 1
-        self.strikes += deaths if interrupted else 0
+        self.strikes += after_death and bool(interrupted)
         return Ending("failed", "crash-loop") if self.strikes >= 3 else None

@@ -42,9 +42,9 @@ class Play:
     def __init__(self, scripts, ending, fickle):
         self.scripts, self.ending, self.fickle = scripts, ending, fickle
         hearing = {name: model.Agent(listens_to=[name]) for name in (*NAMES[:4], "ask")}
-        self.record = model.Record(model.Network(hearing))
+        self.record = model.Record(model.Network({**hearing, "end": model.Agent(listens_to=["s0", "leaf"])}))
         self.keys, self.finished, self.faults = {}, {}, []
-        self.verdict, self.seen_deaths = None, 0
+        self.verdict, self.seen_deaths, self.decided = None, 0, False
         emits = list(TYPES.values())
         agents = [agent(id=name, listens_to=[TYPES[name]], emits=emits)(self.step) for name in hearing]
         agents.append(agent(id="child", listens_to=[TYPES["child"]], emits=emits)(self.child))
@@ -122,17 +122,19 @@ class Play:
         if not isinstance(work, Append) or work.key.context_id != "chat":
             return
         self.check(self.record.accepts(work.entry.claim[1]), True)
-        if self.deaths is not None:
-            self.verdict = self.record.resume(self.deaths - self.seen_deaths)
+        if self.deaths is not None and not self.decided:
+            self.verdict = self.record.resume(after_death=self.deaths > self.seen_deaths)
             self.seen_deaths, self.deaths = self.deaths, None
         for each in work.events:
             stored, by = model.Event(each.name, each.payload.get("path")), None
-            if (name := each.meta.agent_id) in self.record.network.agents:
+            if (name := each.meta.agent_id) not in (None, "end"):
                 number, *announced = self.unstored[name].popleft()
                 self.check([stored.name, stored.value], announced)
                 by = name, number
             self.record.store(stored, by)
-        for name, place in msgspec.json.decode(work.entry.progress or b"{}").get("done", {}).items():
+        progress = msgspec.json.decode(work.entry.progress or b"{}")
+        self.decided |= "ending" in progress
+        for name, place in progress.get("done", {}).items():
             if name in self.record.network.agents and self.finished.get(name) != place:
                 self.check(list(self.unstored.get(name, ())), [])
                 self.record.finish(name)
@@ -175,7 +177,7 @@ def test_a_run_crashed_at_any_store_call_ends_as_an_undisturbed_one(scenario, se
             play = Play(scripts, ending, fickle)
             histories, survived = await play.play([half_call, *later_deaths])
             (end,) = [events[-1] for events in histories if events[0].name == "s0"]
-            assert play.verdict or b"crash-loop" not in end.data
+            assert bool(play.verdict) == (b"crash-loop" in end.data)
             if not fickle and not play.verdict:
                 assert summary(histories) == undisturbed, half_call
             if survived:
