@@ -1,7 +1,7 @@
 """Generated runs are crashed before and after every store call, in step with the model's `Record`."""
 
 import logging
-from collections import Counter, deque
+from collections import deque
 from contextlib import suppress
 
 import msgspec
@@ -163,7 +163,8 @@ class Play:
 
 
 def summary(histories):
-    return Counter(frozenset(Counter((each.name, each.data) for each in events).items()) for events in histories)
+    """Which events each run has, in whatever order."""
+    return sorted(sorted(msgspec.json.encode([e.name, e.payload], order="sorted") for e in run) for run in histories)
 
 
 @cases(1 / 80)
