@@ -80,7 +80,7 @@ def main(samples: int) -> None:
         for load, burst in LOADS.items():
             seen = trio.run(milliseconds, store, burst, samples)
             cuts = statistics.quantiles(seen, n=100, method="inclusive")
-            missed |= store == "memory" and cuts[98] >= P99_GOAL_MS
+            missed |= cuts[98] >= P99_GOAL_MS
             print(f"| {store} | {load} | {cuts[49]:.2f} | {cuts[98]:.2f} | {max(seen):.1f} |", flush=True)
     with TemporaryDirectory() as cache:
         rivals = "m4trix_trio", "trio, msgspec, attrs"

@@ -30,13 +30,15 @@ def microseconds(name: str, n: int) -> float:
 
 
 def main(words: list[str]) -> None:
+    if not (names := [name for name in CASES if not words or any(word in name for word in words)]):
+        sys.exit("No case has such a name.")
     print("| Case | Unit | Size | µs each | At ten times the size | Growth |\n|---|---|--:|--:|--:|--:|")
     worst = 0.0
-    for name, (_, unit, n) in CASES.items():
-        if not words or any(word in name for word in words):
-            small, large = microseconds(name, n), microseconds(name, 10 * n)
-            worst = max(worst, large / small)
-            print(f"| {name} | {unit} | {n:,} | {small:,.1f} | {large:,.1f} | {large / small:.1f}x |", flush=True)
+    for name in names:
+        _, unit, n = CASES[name]
+        small, large = microseconds(name, n), microseconds(name, 10 * n)
+        worst = max(worst, large / small)
+        print(f"| {name} | {unit} | {n:,} | {small:,.1f} | {large:,.1f} | {large / small:.1f}x |", flush=True)
     sys.exit(worst > MOST_GROWTH)
 
 

@@ -138,7 +138,11 @@ BUGS = {
     ),
     "recovery: a stored reply is missed": ("runtime/recovery/taken.py", "correlated[asked][1:]", "[]"),
     "recovery: a child runs twice": ("runtime/recovery/worker.py", "self._journal.salt,", "self._journal.keeper.salt,"),
-    "recovery: usage counts twice": ("runtime/recovery/worker.py", "in reports and self._rerun is not None", "in ()"),
+    "recovery: usage counts twice": (
+        "runtime/recovery/worker.py",
+        "usage) and self._rerun is not None",
+        "usage) and False",
+    ),
 }
 
 

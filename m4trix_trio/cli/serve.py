@@ -5,6 +5,7 @@ inside it: they close first, and if a stalled client then still holds the server
 """
 
 import logging
+import math
 import os
 import signal
 import socket
@@ -62,6 +63,8 @@ def listen(host: str, port: int) -> socket.socket:
 async def serve(
     app: ExposedNetwork, listener: socket.socket, db: Database, redis: str | None, grace: float, **options: Any
 ) -> None:
+    if not math.isfinite(grace):
+        raise click.ClickException("--grace takes a number of seconds.")
     host, port = listener.getsockname()[:2]
     config = hypercorn.Config()
     config.bind, config.backlog, config.graceful_timeout = [f"fd://{listener.detach()}"], 2048, grace
@@ -78,7 +81,7 @@ async def serve(
         opening.cancel()
         await trio.sleep(0.9 * grace)
         if not drained:
-            note("m4trix: The store did not answer within --grace, so the ends of some runs may not be stored.")
+            note("m4trix: An agent's cleanup or the store outlasted --grace, so some runs may have no stored end.")
         sys.stdout.flush()
         os._exit(0 if drained else 1)
 

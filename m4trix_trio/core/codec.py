@@ -43,6 +43,16 @@ def _decode_custom(declared: type, value: Any) -> object:
 
 to_json = msgspec.json.Encoder(enc_hook=_encode_custom).encode
 
+_to_sorted_json = msgspec.json.Encoder(enc_hook=_encode_custom, order="sorted").encode
+
+
+def canonical_json(snapshot: object, data: bytes) -> bytes:
+    """The same for equal values in any process, which `data` is not: the order of a set goes by the hash seed."""
+    try:
+        return _to_sorted_json(snapshot)
+    except TypeError:  # it has a set or keys that cannot be sorted
+        return data
+
 
 #: Writes a secret as an empty list, which only a `Secret` field or an untyped one takes.
 _probe = msgspec.json.Encoder(enc_hook=lambda secret: []).encode

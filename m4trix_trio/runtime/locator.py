@@ -31,7 +31,7 @@ ROUND_SECONDS = 0.25
 class Locator:
     """It keeps what it learns, if that is the run itself or its outcome."""
 
-    __slots__ = ("_outcome", "id", "key", "live", "services")
+    __slots__ = ("_is_stored", "_outcome", "id", "key", "live", "services")
 
     def __init__(self, services: Services, key: StoreKey, run_id: str, known: HeldRun | Outcome | None) -> None:
         self.services = services
@@ -39,6 +39,7 @@ class Locator:
         self.id = run_id
         self.live = known if isinstance(known, HeldRun) else None
         self._outcome = known if isinstance(known, Outcome) else None
+        self._is_stored = False
 
     @property
     def outcome(self) -> Outcome | None:
@@ -54,7 +55,7 @@ class Locator:
         if self.outcome is not None:
             raise ended_error(self.id)
         if self.live is None:
-            raise self._unknown()
+            raise self.unavailable() if self._is_stored else self._unknown()
         return self.live
 
     async def look_here(self) -> bool:
@@ -70,6 +71,7 @@ class Locator:
     async def read(self) -> list[StoredEvent]:
         """Read the run's history, and learn its outcome if that has one."""
         stored = list(await self.services.store.read_run(self.key, self.id))
+        self._is_stored = bool(stored)
         if self.live is None and self._outcome is None and stored and stored[-1].name in RUN_END_NAMES:
             self._outcome = self.services.routes.stored_outcome(stored)
         return stored

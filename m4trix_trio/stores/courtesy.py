@@ -15,10 +15,19 @@ TURN_SECONDS = 0.001
 _STEP_SECONDS = 0.00005
 
 
+_SHARED = trio.lowlevel.RunVar["Courtesy"]("courtesy")
+
+
 class Courtesy(trio.abc.Instrument):
     def __init__(self) -> None:
         self._calls = 0
         self._due = 0.0
+
+    @classmethod
+    def shared(cls) -> "Courtesy":
+        """One for each loop. With two, the pause of one would use up the loop's turn in the eyes of the other."""
+        _SHARED.set(courtesy := _SHARED.get(cls()))
+        return courtesy
 
     @contextmanager
     def extended(self) -> Iterator[None]:

@@ -45,7 +45,7 @@ class Access:
         self._writes: deque[_Call] = deque()
         self._more = Alarm()
         self._closed = False
-        self._courtesy = Courtesy()
+        self._courtesy = Courtesy.shared()
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await self._beside_the_writer(self._database.reading, work)

@@ -1,6 +1,8 @@
 """Real processes on SQLite and on PostgreSQL, killed, frozen and replaced."""
 
 import signal
+import subprocess
+import sys
 from contextlib import suppress
 
 import httpx
@@ -9,6 +11,7 @@ import trio
 
 from m4trix_trio.testing import check_history
 from tests.kit import COMPLETED, names, open_db
+from tests.test_examples import ENVIRONMENT
 
 from .app import network
 from .kit import Stream, client, servers
@@ -69,8 +72,9 @@ async def test_a_frozen_owner_that_thaws_has_its_writes_refused(db):
                 frozen.send_signal(signal.SIGCONT)
                 while "taken it over" not in frozen.log():  # noqa: ASYNC110
                     await trio.sleep(0.1)
-            async with streams[-1].at(frozen):
-                await streams[-1].until("m4trix:")
+                while streams[-1].names[-1] != COMPLETED:  # a stream stops if it meets the stale copy of its run
+                    async with streams[-1].at(frozen):
+                        await streams[-1].until("m4trix:")
         assert not any("taken it over" in other.log() for other in others)
     assert [names(events)[1:] for events in await histories(db)] == [COUNTED] * 5
     assert streams[-1].names == COUNTED
@@ -89,3 +93,43 @@ async def test_with_redis_a_stream_on_a_third_server_outlives_the_owner(dsn, red
                 assert await stream.answer(one, 7) == 202
                 await stream.until("m4trix:")
     assert stream.names == ["ask", "token", "done", COMPLETED]
+
+
+WITH_SETS = """
+import sys, msgspec, trio
+from m4trix_trio import agent, event
+from tests.kit import Start, names, network_of, open_db
+
+@event("tagged")
+class Tagged(msgspec.Struct):
+    tags: set[str]
+
+@agent(listens_to=[Start, Tagged], emits=[Tagged])
+async def tagger(ctx):
+    if isinstance(ctx.payload, Tagged):
+        print("child")
+        return ctx.complete()
+    ctx.emit(tagged := Tagged(set("abcdefgh")))
+    await ctx.execute(tagged)
+    await trio.sleep(60 * (ctx.attempt == 1))
+    ctx.complete()
+
+async def main():
+    async with open_db(sys.argv[1]) as store, network_of(tagger, name="sets").run(store=store, recover=True) as plane:
+        if not await store.list_contexts():
+            await plane.start(Start(), context_id="chat")
+        await plane.drain(2)
+        print(*names((await plane.history("chat").context()).events))
+
+trio.run(main)
+"""
+
+
+def test_a_set_is_the_same_payload_under_another_hash_seed(tmp_path):
+    said = [
+        subprocess.check_output(
+            [sys.executable, "-c", WITH_SETS, tmp_path / "db"], env={**ENVIRONMENT, "PYTHONHASHSEED": seed}, text=True
+        )
+        for seed in "12"
+    ]
+    assert said == ["child\nstart tagged\n", f"start tagged {COMPLETED}\n"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ...core.codec import canonical_json
 from ...core.lifecycle import RUN_END_NAMES, RunCancelled, RunCompleted, RunEnd
 from ...core.outcome import Outcome
 from ...stores import StoreKey
@@ -21,7 +22,7 @@ class RecordedChild(Child):
         self, caller: RecordedWorker, payload: object, context_id: str | None, limits: Mapping[str, Any]
     ) -> None:
         super().__init__(caller, payload, context_id, limits)
-        self._ids = caller.child_ids(self._start[0].name, self._start[1][1], context_id)
+        self._ids = caller.child_ids(self._start[0].name, canonical_json(*self._start[1][:2]), context_id)
 
     async def _find_or_make(self) -> HeldRun | Outcome:
         caller, parent, journal = self._caller, self._caller.run, self._caller.run.journal

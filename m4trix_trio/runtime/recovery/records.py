@@ -1,6 +1,7 @@
 """What is stored of a run beside its history. Changing these shapes changes the stores' format."""
 
 import math
+import zlib
 from collections.abc import Iterable
 from time import time
 from typing import Any
@@ -17,6 +18,7 @@ from ...wiring.setup import Binding
 
 #: Each owner numbers its events from a multiple of this, so no id of a lost transient event is ever given again.
 PLACES_PER_OWNER = 10**10
+CHECKED_REPORTS = 100
 
 _CLAIMS = Codec(dict[str, Any], "claims")
 _NO_CLAIMS = msgspec.Raw(b"{}")
@@ -58,6 +60,18 @@ class Underway(_Record):
     reports: set[int] = set()
     #: What its children have used. Those of a later attempt count only for what they use beyond this.
     children: Usage | None = None
+    #: The highest number of a report.
+    reported: int = 0
+
+    def note_report(self, number: int, usage: Usage) -> bool:
+        """Return whether it is new. Every write repeats the checksums, so later reports are known by number alone."""
+        if number > CHECKED_REPORTS:
+            is_new = number > self.reported
+        else:
+            is_new = (checksum := zlib.crc32(encode((number, usage)))) not in self.reports
+            self.reports.add(checksum)
+        self.reported = max(self.reported, number)
+        return is_new
 
 
 class Progress(_Record):

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from ...core.codec import canonical_json
 from ...core.envelope import Envelope, Meta, StoredEvent, now_ms, place_of, token_of
 from ...core.errors import M4trixError
 from ...core.events import RESERVED_PREFIX
@@ -121,7 +122,7 @@ class TakenRun:
                 for emit in emits.get((id, trigger.seq), ()):
                     number, asked = underway.jumps.get(emit.seq, rerun.expected), emit.stamp.correlation_id
                     is_request = asked != trigger.stamp.correlation_id
-                    rerun.stored[number, emit.name, emit.data, is_request] = asked
+                    rerun.stored[number, emit.name, canonical_json(emit.payload, emit.data), is_request] = asked
                     rerun.expected = number + 1
                     if is_request and asked is not None:
                         rerun.overheard[asked] = Overheard(correlated[asked][1:])

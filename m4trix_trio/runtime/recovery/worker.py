@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ...agents.agent import Logic
 from ...agents.context import Context
-from ...core.codec import Draft
+from ...core.codec import Draft, canonical_json
 from ...core.envelope import Envelope
 from ...core.usage import Usage
 from ...wiring.routes import Route
@@ -24,7 +23,6 @@ from ...wiring.setup import Binding
 from ..children import Child
 from ..observed import ObservedWorker
 from ..worker import Worker
-from . import records
 from .children import RecordedChild
 from .rerun import Rerun
 
@@ -94,7 +92,7 @@ class RecordedWorker(Worker):
             super().publish(route, draft)
             return
         number, rerun.next = rerun.next, rerun.next + 1
-        if (emit := (number, route.name, draft[1], self._asking is not None)) in rerun.stored:
+        if (emit := (number, route.name, canonical_json(*draft[:2]), self._asking is not None)) in rerun.stored:
             if self._asking is not None and (id := rerun.stored[emit]) is not None:
                 rerun.overheard.pop(id).pass_to(self.run.requests[self._asking], id)
             return
@@ -113,10 +111,9 @@ class RecordedWorker(Worker):
         """As with emits, a report that repeats a stored one counts once."""
         self._reports += 1
         if not self._is_fleeting:
-            reports = self._journal.progress.begun(self.agent.id, self._trigger.seq).reports
-            if (report := zlib.crc32(records.encode((self._reports, usage)))) in reports and self._rerun is not None:
+            underway = self._journal.progress.begun(self.agent.id, self._trigger.seq)
+            if not underway.note_report(self._reports, usage) and self._rerun is not None:
                 return
-            reports.add(report)
         self._journal.progress.spend(usage)
         super().spend(usage)
         self._record_usage()
