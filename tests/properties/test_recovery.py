@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 import trio
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from m4trix_trio import AgentNetwork, DuplicateRunError, M4trixError, agent, event, gather
@@ -86,8 +86,8 @@ class Play:
                 await ctx.flush()
             elif step == "usage":
                 ctx.report_usage(input_tokens=1, model="own")
-            elif step == "tick" and self.fickle and ctx.attempt != 2:  # what follows then has another number
-                ctx.emit(announce("reply", f"{here} of attempt {ctx.attempt % 2}"))
+            elif step == "tick" and self.fickle and ctx.attempt == 1:  # what follows changes its number
+                ctx.emit(announce("reply", f"{here} at first"))
             elif step == "tick":
                 ctx.emit(TYPES["tick"](here))
             elif step == "ask":
@@ -168,6 +168,7 @@ def summary(histories):
 
 
 @cases(1 / 80)
+@example(([["tick", "s3", "flush", "sleep"], [], [], []], "done", True, [17]), 0)
 @given(scenarios(), st.integers(0, 1000))
 def test_a_run_crashed_at_any_store_call_ends_as_an_undisturbed_one(scenario, seed):
     scripts, ending, fickle, later_deaths = scenario
