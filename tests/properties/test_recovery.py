@@ -128,7 +128,8 @@ class Play:
         for each in work.events:
             stored, by = model.Event(each.name, each.payload.get("path")), None
             if (name := each.meta.agent_id) not in (None, "end"):
-                number, *announced = self.unstored[name].popleft()
+                # An exception here would pass for a failure of the store.
+                number, *announced = self.unstored[name].popleft() if self.unstored.get(name) else [None]
                 self.check([stored.name, stored.value], announced)
                 by = name, number
             self.record.store(stored, by)
