@@ -32,9 +32,9 @@ class Records:
         return claim is None or claim in self._held
 
     def refusal(self, key: StoreKey, entry: Entry) -> Exception:
-        query = "SELECT min(event_id) FROM events WHERE context = ? AND event_id > ? AND event_id < ?"
+        query = "SELECT 1 FROM events WHERE context = ? AND event_id > ? AND event_id < ? LIMIT 1"
         token = entry.claim[0]
-        if entry.opening or self._db.execute(query, SqlLog.of(self._db, key).id, token, f"{token}.")[0][0]:
+        if entry.opening or self._db.execute(query, SqlLog.of(self._db, key).id, token, f"{token}."):
             return FencedError("Another plane has taken the run over.")
         return ContextExpiredError(f"Context {key.context_id!r} was deleted while this run was live in it.")
 
