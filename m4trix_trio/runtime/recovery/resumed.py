@@ -24,7 +24,7 @@ MAX_STRIKES = 3
 class ResumedRun(HeldRun):
     """Like any run, it has no place in its order until it is held, so that nothing is admitted before its queues."""
 
-    __slots__ = ("_base", "_taken")
+    __slots__ = ("_taken",)
 
     def __init__(self, services: Services, keeper: Keeper, taken: TakenRun, caller: Worker | None = None) -> None:
         record, progress = taken.record, taken.progress
@@ -34,7 +34,7 @@ class ResumedRun(HeldRun):
         assert self.writer is not None
         self.token = record.claim[0]
         self._taken: TakenRun | None = taken
-        self._base = self._requests_made = self.writer.released = taken.base
+        self._requests_made = self.writer.released = taken.base
         self._last_name = taken.events[-1].name
         self.writer.began = True
         self.rules.events, self.rules.usage = taken.counted, progress.whole_usage
@@ -51,7 +51,7 @@ class ResumedRun(HeldRun):
     def _begin(self, cause: Meta | None) -> None:
         assert self._taken is not None
         taken, self._taken = self._taken, None
-        self.seq = self._base
+        self.seq = taken.base
         self._set_out(taken.events[0].name, self._time_left(taken))
         for rerun in taken.reruns.values():
             self.requests.update(rerun.overheard)  # type: ignore[arg-type]
@@ -63,7 +63,8 @@ class ResumedRun(HeldRun):
         self._reach_milestone()
 
     async def finish(self) -> None:
-        self.seq, self._taken = self.seq or self._base, None
+        if self._taken is not None:  # it ended before it was held
+            self.seq, self._taken = self._taken.base, None
         await super().finish()
 
     @staticmethod

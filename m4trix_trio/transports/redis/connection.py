@@ -20,6 +20,7 @@ Client = coredis.Redis[bytes]
 
 #: The number is that of the format of keys and messages. Planes that differ in it do not hear each other.
 PREFIX = "m4trix:1:"
+SENDERS = f"{PREFIX}senders"
 KEEP_SECONDS = 300
 KEEP_BYTES = 64 * 1024 * 1024
 COMMAND_SECONDS = 10
@@ -63,9 +64,6 @@ class Server:
             result = await client.eval(_SCRIPT, keys, [action, int(KEEP_SECONDS * 1000), KEEP_BYTES, *arguments])
         self._down &= action != "send"
         return result
-
-
-SENDERS = f"{PREFIX}senders"
 
 
 def stream_key(topic: str) -> str:

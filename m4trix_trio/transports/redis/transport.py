@@ -27,7 +27,6 @@ class RedisTransport(Transport):
     def __init__(self, sender: Sender, receiver: Receiver) -> None:
         self._sender = sender
         self._receiver = receiver
-        self.closed = False
 
     def publish(self, message: Message) -> None:
         data = _encode(message)
@@ -44,7 +43,7 @@ class RedisTransport(Transport):
         return self._receiver.subscribe(self._topic(network, "address", address), _decode_bytes, listener)
 
     def _topic(self, network: str, kind: str, name: str) -> str:
-        if self.closed:
+        if self._receiver.closed:
             raise TransportError("The transport is closed. Open the plane inside its `async with` block.")
         return f"{len(network)}:{network}:{kind}:{name}"
 
@@ -69,7 +68,6 @@ async def open_transport(url: str) -> AsyncIterator[Transport]:
             try:
                 yield transport
             finally:
-                transport.closed = True
                 sender.close()
                 receiver.close()
                 life.relative_deadline = CLOSE_SECONDS
