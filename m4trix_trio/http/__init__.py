@@ -3,6 +3,7 @@
 from m4trix_trio import AuthError, needs_extra
 
 with needs_extra("http"):
-    from .app import ExposedNetwork, expose
+    from .app import ExposedNetwork
+    from .options import expose
 
 __all__ = ["AuthError", "ExposedNetwork", "expose"]

@@ -1,0 +1,81 @@
+"""`expose`: checks the options, and builds the application from them."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Literal, Unpack
+
+from m4trix_trio import (
+    AgentNetwork,
+    ArgumentError,
+    Channel,
+    ChannelError,
+    LimitOptions,
+    Plane,
+    event_name,
+)
+
+from .app import Auth, ExposedNetwork, Resources, log_error
+from .endpoint import Endpoint, OnRequest
+from .ids import Idempotency
+from .origins import Origins
+
+MAX_DURATION = 600.0
+
+
+def expose(
+    network: AgentNetwork,
+    *,
+    channel: Channel | str,
+    trigger_events: Iterable[type],
+    auth: Auth | None = None,
+    plane: Plane | Callable[[], Plane] | None = None,
+    resources: Resources | None = None,
+    events: Iterable[type | str] | None = None,
+    inbound_events: Iterable[type] = (),
+    on_request: OnRequest | None = None,
+    on_busy: Literal["parallel", "queue", "reject", "interrupt"] = "queue",
+    allowed_origins: Iterable[str] = (),
+    heartbeat: float = 15.0,
+    reconnect_window: float = 30.0,
+    max_runs: float = 10_000,
+    **limits: Unpack[LimitOptions],
+) -> ExposedNetwork:
+    """Return an ASGI app where a request starts a run, and its response streams the run's events on `channel`.
+
+    `docs/http.md` has the options, the routes and the wire format.
+    """
+    name = channel.name if isinstance(channel, Channel) else channel
+    if name not in network.channels or not any(proxy.kind == "sse" for proxy in network.channels[name].proxies):
+        raise ChannelError(f"There is no channel {name!r} with proxy.sse(). Declare that in setup to expose it.")
+    triggers, inbound = list(trigger_events), list(inbound_events)
+    if not triggers:
+        raise ArgumentError("trigger_events needs at least one event type, or no request could start a run.")
+    if plane is not None and resources is not None:
+        raise ArgumentError("Give the resources to the plane that you open, not to expose.")
+    if auth is not None and not any(map(inspect.iscoroutinefunction, (auth, type(auth).__call__))):
+        raise ArgumentError("auth must be an `async def` function of the request.")
+    if isinstance(heartbeat, bool) or not isinstance(heartbeat, int | float) or not heartbeat > 0:
+        raise ArgumentError(f"heartbeat must be a number of seconds above 0, or math.inf, not {heartbeat!r}.")
+    bridging: dict[str, Any] = {"trigger_events": triggers, "inbound_events": inbound}
+    bridging |= {"reconnect_window": reconnect_window, "max_runs": max_runs}
+    network.check_bridge(name, **bridging)
+    network.check_run_options(on_busy=on_busy, **limits)
+    names = None if events is None else {each if isinstance(each, str) else event_name(each) for each in events}
+
+    def endpoint_for(plane: Plane) -> Endpoint:
+        bounded = {"max_duration": MAX_DURATION} if plane.run_limits.max_duration == math.inf else {}
+        return Endpoint(
+            plane=plane,
+            bridge=plane.bridge(name, **bridging),
+            idempotency=Idempotency(plane.store),
+            trigger_events=triggers,
+            on_request=on_request,
+            names=names,
+            heartbeat=heartbeat,
+            run_options={"on_busy": on_busy, **bounded, **limits},
+            log=partial(log_error, network),
+        )
+
+    return ExposedNetwork(network, endpoint_for, auth, Origins(allowed_origins), plane, resources)
