@@ -22,8 +22,10 @@ from typing_extensions import TypedDict, is_protocol
 
 from ..core.errors import AgentParamsError, Issue
 from ..core.events import members
-from ..core.records import field_names, is_record, set_field
+from ..core.models import InvalidModel, adapter_of, is_model, is_pydantic_class
+from ..core.records import field_names, is_record, map_parts, set_field
 from ..core.secret import Secret
+from ..core.stand_ins import is_pydantic_type
 
 _SEQUENCES: dict[Any, Any] = {list: list, tuple: tuple, set: set, frozenset: frozenset}
 _SEQUENCES |= {abc.Sequence: tuple, abc.MutableSequence: list, abc.Set: frozenset}
@@ -36,15 +38,24 @@ def structure_params(agent_id: str, declared: Any, given: object) -> Any:
     try:
         return _converter().structure(given, declared)
     except Exception as error:
-        lines = (line.rpartition(" @ $") for line in cattrs.transform_error(error, format_exception=_describe))
-        issues = [Issue("$" + path, message) for message, _, path in lines]
+        issues = _issues(error)
     listing = "".join(f"\n  {issue}" for issue in issues)
     name = getattr(declared, "__name__", declared)
     raise AgentParamsError(f'The params of agent "{agent_id}" do not fit {name}:{listing}', issues)
 
 
-def _describe(error: BaseException, declared: Any) -> str:
-    return str(error) if isinstance(error, ValueError | TypeError) else format_exception(error, declared)
+def _issues(error: Exception) -> list[Issue]:
+    causes: list[BaseException] = []
+
+    def describe(cause: BaseException, declared: Any) -> str:
+        causes.append(cause)
+        return str(cause) if isinstance(cause, ValueError | TypeError) else format_exception(cause, declared)
+
+    issues = []
+    for line, cause in zip(cattrs.transform_error(error, format_exception=describe), causes, strict=True):
+        message, _, path = line.rpartition(" @ $")
+        issues += cause.issues_at("$" + path) if isinstance(cause, InvalidModel) else [Issue("$" + path, message)]
+    return issues
 
 
 @cache
@@ -58,6 +69,7 @@ def _converter() -> cattrs.Converter:
     converter.register_structure_hook_func(lambda declared: _origin(declared) is typing.Literal, _leaf)
     converter.register_structure_hook_func(lambda declared: _origin(declared) in _SEQUENCES, _sequence)
     converter.register_structure_hook_func(lambda declared: _origin(declared) is typing.Annotated, _constrained)
+    converter.register_structure_hook_func(is_pydantic_type, _pydantic)
     return converter
 
 
@@ -68,6 +80,20 @@ def _origin(declared: Any) -> Any:
 def _leaf(value: object, declared: Any) -> Any:
     """A type that config cannot spell, such as a client, only has to be an instance."""
     return value if is_protocol(_origin(declared)) else msgspec.convert(value, declared, strict=False)
+
+
+def _pydantic(value: object, declared: Any) -> Any:
+    made = adapter_of(declared, forbid_extra=True).convert(value)
+    # Pydantic takes an instance as it is, though `model_construct` or an assignment may have spoilt it.
+    if made is value and is_model(type(made)) and not adapter_of(type(made)).has_declared_types(made):
+        raise TypeError("A field does not have its declared type. Make the model with its constructor")
+    return _unshared(made)
+
+
+def _unshared(value: object) -> Any:
+    """Containers and Pydantic's records are copied. Any other object may be a client, and is kept."""
+    is_data = is_pydantic_class(type(value)) or isinstance(value, msgspec.Struct | list | tuple | dict | set)
+    return map_parts(value, _unshared) if is_data else value
 
 
 def _constrained(value: object, declared: Any) -> Any:

@@ -12,8 +12,11 @@ import msgspec
 
 from .errors import EventValidationError, Issue
 from .fidelity import TOO_DEEP, Comparison, Unfaithful, find_unencodable, nests_too_deep, with_secrets
+from .models import InvalidModel, adapter_of, is_pydantic_class, is_pydantic_dataclass
+from .records import map_parts
 from .secret import REDACTED, Secret
 from .shape import shape_of
+from .stand_ins import adapter_for, respelled, union_pairs, unshadowed
 
 MAX_EVENT_BYTES = 16 * 1024 * 1024
 
@@ -29,21 +32,46 @@ _HARMLESS = re.compile(r"Expected |Object |JSON is malformed|Input data was|Inva
 _KEY = re.compile(r'\["(?:[^"\\]|\\.)*"\]')
 
 
-def _encode_custom(value: object) -> str:
+def _encode_custom(value: object) -> object:
     if isinstance(value, Secret):
         return REDACTED
+    if is_pydantic_class(type(value)):
+        return msgspec.Raw(adapter_of(type(value)).write(value))
     raise TypeError(f"{type(value).__name__} has no JSON form")
 
 
 def _decode_custom(declared: type, value: Any) -> object:
     if declared is Secret and not isinstance(value, Secret):
         return Secret(value)
+    if adapter := adapter_for(declared):
+        return adapter.read(value)
     return value  # msgspec then checks that it is an instance
+
+
+def _convert_custom(declared: type, value: Any) -> object:
+    adapter = adapter_for(declared)
+    return adapter.convert(value) if adapter else _decode_custom(declared, value)
 
 
 to_json = msgspec.json.Encoder(enc_hook=_encode_custom).encode
 
-_to_sorted_json = msgspec.json.Encoder(enc_hook=_encode_custom, order="sorted").encode
+
+def _with_dataclasses_written(value: Any) -> Any:
+    """msgspec calls no hook for a Pydantic dataclass, and would write it without its aliases and serializers."""
+    if is_pydantic_dataclass(type(value)):
+        return _encode_custom(value)
+    return value if is_pydantic_class(type(value)) else map_parts(value, _with_dataclasses_written)
+
+
+def _write_with_dataclasses(value: object) -> bytes:
+    return to_json(_with_dataclasses_written(value))
+
+
+def _encode_sortable(value: object) -> object:
+    return adapter_of(type(value)).sortable(value) if is_pydantic_class(type(value)) else _encode_custom(value)
+
+
+_to_sorted_json = msgspec.json.Encoder(enc_hook=_encode_sortable, order="sorted").encode
 
 
 def canonical_json(snapshot: object, data: bytes) -> bytes:
@@ -55,7 +83,11 @@ def canonical_json(snapshot: object, data: bytes) -> bytes:
 
 
 #: Writes a secret as an empty list, which only a `Secret` field or an untyped one takes.
-_probe = msgspec.json.Encoder(enc_hook=lambda secret: []).encode
+_probe = msgspec.json.Encoder(enc_hook=lambda value: [] if isinstance(value, Secret) else _encode_custom(value)).encode
+
+
+def _decode_probed(declared: type, value: Any) -> object:
+    return Secret(REDACTED) if declared is Secret else _decode_custom(declared, value)
 
 
 def issue_from(error: Exception) -> Issue:
@@ -69,21 +101,62 @@ def issue_from(error: Exception) -> Issue:
     return Issue(path, message, private=not (is_msgspecs_own and _HARMLESS.match(message)))
 
 
+def issues_from(error: Exception) -> list[Issue]:
+    """msgspec stops at the first issue. Pydantic gives all those of one model."""
+    issue = issue_from(error)
+    return error.__cause__.issues_at(issue.path) if isinstance(error.__cause__, InvalidModel) else [issue]
+
+
 def public_path(issue: Issue) -> str:
     """The issue's path without the keys of dicts, which are part of the value."""
     return _KEY.sub("[...]", issue.path)
 
 
+class Reader:
+    """Makes values of one type: `decode` from JSON, and `convert` from Python values."""
+
+    __slots__ = ("decode", "respelled", "type")
+
+    def __init__(self, declared: Any) -> None:
+        #: The type as msgspec is given it.
+        self.type = respelled(declared)
+        self.respelled = self.type is not declared
+        decode = msgspec.json.Decoder(self.type, dec_hook=_decode_custom).decode
+        self.decode: Callable[[Any], Any] = (lambda data: unshadowed(decode(data))) if self.respelled else decode
+
+    def convert(self, value: object) -> Any:
+        # With `from_attributes`, an instance of a record is taken where its shadow is declared.
+        made = msgspec.convert(
+            value, self.type, str_keys=True, from_attributes=self.respelled, dec_hook=_convert_custom
+        )
+        return unshadowed(made) if self.respelled else made
+
+
 class Codec:
     """The codec of one type. Every refusal is an `EventValidationError` with the offending path."""
 
-    __slots__ = ("_comparable", "_copier", "_decoder", "_keeps_secrets", "_may_nest", "name", "shape", "type")
+    __slots__ = (
+        "_comparable",
+        "_copier",
+        "_decode",
+        "_keeps_secrets",
+        "_may_nest",
+        "_union_pairs",
+        "_write",
+        "name",
+        "reader",
+        "shape",
+        "type",
+    )
 
     def __init__(self, declared: Any, name: str, *, keeps_secrets: bool = False) -> None:
         self.type = declared
         self.name = name
         self.shape = shape_of(declared)
-        self._decoder = msgspec.json.Decoder(declared, dec_hook=_decode_custom)
+        self.reader = Reader(declared)
+        self._decode = self.reader.decode
+        self._write: Callable[[object], bytes] = _write_with_dataclasses if self.reader.respelled else to_json
+        self._union_pairs = union_pairs(declared) if self.shape.holds_model else ()
         self._keeps_secrets = keeps_secrets
         self._comparable = self.shape.comparable and not self.shape.holds_secret
         self._may_nest = not self.shape.shallow
@@ -92,23 +165,25 @@ class Codec:
     def encode(self, value: object, max_bytes: float) -> Draft:
         """Validate and copy a value."""
         try:
-            data = to_json(value)
+            data = self._write(value)
         except Exception as error:
             raise self._refusal(find_unencodable(value, error, to_json)) from None
         if len(data) > max_bytes or self._may_nest:
             self._check_extent(data, max_bytes)
         try:
-            snapshot = self._decoder.decode(data)
+            snapshot = self._decode(data)
             if self._comparable and snapshot == value:
                 return snapshot, data, self._copier
-            comparison = Comparison(trust_equality=self._comparable)
+            comparison = Comparison(
+                trust_equality=self._comparable, keeps_secrets=self._keeps_secrets, union_pairs=self._union_pairs
+            )
             comparison.check(value, snapshot)
         except Unfaithful as error:
             raise self._refusal(error.issue) from None
         except Exception as error:
-            issue = issue_from(error)
+            issue, *others = issues_from(error)
             hint = " (which is how None, NaN and infinity are written)" * issue.message.endswith("got `null`")
-            raise self._refusal(Issue(issue.path, issue.message + hint, issue.private)) from error
+            raise self._refusal(Issue(issue.path, issue.message + hint, issue.private), *others) from error
         if comparison.found_secret:
             self._check_secret_fields(value)
             if self._keeps_secrets:
@@ -121,30 +196,30 @@ class Codec:
             data = data.encode(errors="surrogatepass")
         try:
             if not isinstance(data, bytes | bytearray | memoryview):
-                return msgspec.convert(data, self.type, str_keys=True, dec_hook=_decode_custom)
+                return self.reader.convert(data)
             self._check_extent(bytes(data), max_bytes)
-            return self._decoder.decode(data)
+            return self._decode(data)
         except EventValidationError:
             raise
         except Exception as error:
-            raise self._refusal(issue_from(error)) from error
+            raise self._refusal(*issues_from(error)) from error
 
     def decode(self, data: bytes) -> Any:
         """Make a value from JSON that was checked when it was published."""
         try:
-            return self._decoder.decode(data)
+            return self._decode(data)
         except Exception as error:
-            raise self._refusal(issue_from(error)) from error
+            raise self._refusal(*issues_from(error)) from error
 
     def _redecode(self, snapshot: object, data: bytes) -> Any:
-        return self._decoder.decode(data)
+        return self._decode(data)
 
     def _redecode_with_secrets(self, snapshot: object, data: bytes) -> Any:
-        return with_secrets(snapshot, self._decoder.decode(data))
+        return with_secrets(snapshot, self._decode(data))
 
     def _check_secret_fields(self, value: object) -> None:
         try:
-            msgspec.json.decode(_probe(value), type=self.type, dec_hook=lambda declared, _: Secret(REDACTED))
+            msgspec.json.decode(_probe(value), type=self.reader.type, dec_hook=_decode_probed)
         except msgspec.ValidationError as error:
             if (issue := issue_from(error)).message.endswith("got `array`"):
                 raise self._refusal(
@@ -160,5 +235,5 @@ class Codec:
         if self._may_nest and nests_too_deep(data):
             raise self._refusal(Issue("$", TOO_DEEP))
 
-    def _refusal(self, issue: Issue) -> EventValidationError:
-        return EventValidationError(f'"{self.name}" is not valid at {issue}.', event_name=self.name, issues=[issue])
+    def _refusal(self, *issues: Issue) -> EventValidationError:
+        return EventValidationError(f'"{self.name}" is not valid at {issues[0]}.', event_name=self.name, issues=issues)

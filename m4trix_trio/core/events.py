@@ -12,6 +12,7 @@ import msgspec
 from . import checks
 from .codec import Codec, to_json
 from .errors import EventDefinitionError, EventValidationError, ReservedEventNameError
+from .models import adapter_of, is_pydantic_class
 from .records import is_record
 
 T = TypeVar("T")
@@ -41,8 +42,11 @@ class EventSpec:
             raise EventDefinitionError(f'{self.type.__name__} cannot be the event "{self.name}": {error}.') from error
 
     @cached_property
-    def _keys(self) -> set[str]:
-        info: Any = msgspec.inspect.type_info(self.type)
+    def _keys(self) -> set[str] | None:
+        """The keys that the class reads, or None if it keeps any."""
+        if is_pydantic_class(self.type):
+            return adapter_of(self.type).keys
+        info: Any = msgspec.inspect.type_info(self.codec.reader.type)
         return {field.encode_name for field in info.fields} | {getattr(info, "tag_field", "")}
 
     def decode(self, data: bytes) -> Any:
@@ -50,7 +54,7 @@ class EventSpec:
         if self.upgrade is None:
             return self.codec.decode(data)
         plain = msgspec.json.decode(data)
-        if not isinstance(plain, dict) or plain.keys() <= self._keys:
+        if not isinstance(plain, dict) or self._keys is None or plain.keys() <= self._keys:
             with suppress(EventValidationError):
                 return self.codec.decode(data)
         try:
@@ -66,7 +70,7 @@ class EventSpec:
 
 
 def event(name: str, *, transient: bool = False, upgrade: Upgrade | None = None) -> Callable[[type[T]], type[T]]:
-    """Declare a msgspec Struct, an attrs class or a dataclass as the payload of the event `name`.
+    """Declare a msgspec Struct, a Pydantic model, an attrs class or a dataclass as the payload of the event `name`.
 
     A transient event is never stored, and gives way in a full mailbox. `upgrade` maps a stored
     payload that no longer fits, as a dict, to today's shape.
@@ -84,8 +88,8 @@ def declare(cls: type[T], name: str, *, transient: bool = False, upgrade: Upgrad
     """`@event` without the check of the name, for the runtime's own events."""
     if not is_record(cls):
         raise EventDefinitionError(
-            f'{cls!r} cannot be the event "{name}". Use a msgspec Struct, an attrs class or a dataclass, '
-            "with @event above any other decorator."
+            f'{cls!r} cannot be the event "{name}". Use a msgspec Struct, a Pydantic model, an attrs class or a '
+            "dataclass, with @event above any other decorator."
         )
     if _SPEC in vars(cls):
         raise EventDefinitionError(f'{cls.__name__} is already the event "{spec_of(cls).name}". Subclass it.')

@@ -1,7 +1,7 @@
 """Text that stays inside its plane."""
 
 import hmac
-from typing import final
+from typing import Any, final
 
 from . import checks
 
@@ -25,6 +25,11 @@ class Secret:
     def reveal(self) -> str:
         """Return the text itself."""
         return self._text
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: object, handler: object) -> Any:
+        """Lets a Pydantic model declare a `Secret` field without `arbitrary_types_allowed`."""
+        return {"type": "is-instance", "cls": cls}
 
     def __repr__(self) -> str:
         return REDACTED

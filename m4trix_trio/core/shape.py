@@ -9,6 +9,7 @@ import msgspec
 from msgspec import inspect
 
 from .secret import Secret
+from .stand_ins import Shadow, adapter_for, respelled
 
 MAX_NESTING = 200
 
@@ -35,16 +36,19 @@ class Shape:
     #: No value can nest deeper than `MAX_NESTING`.
     shallow: bool = True
     holds_secret: bool = False
+    holds_model: bool = False
     #: The classes in it that have no JSON form.
     opaque: list[type] = attrs.Factory(list)
     #: Equal for two types with the same JSON form, whatever their classes are called.
     outline: object = None
+    #: The classes inside Pydantic models that have been looked at.
+    foreign: set[type] = attrs.Factory(set)
 
 
 def shape_of(declared: Any) -> Shape:
     """Raises `NameError` while a forward reference is unresolved, and `TypeError` if there is no round trip."""
     shape = Shape()
-    shape.outline = _visit(inspect.type_info(declared), shape, [], {})
+    shape.outline = _visit(inspect.type_info(respelled(declared)), shape, [], {})
     return shape
 
 
@@ -58,9 +62,21 @@ def _visit(node: object, shape: Shape, ancestors: list[object], seen: dict[int, 
             shape.shallow &= not any(node is ancestor for ancestor in ancestors)
             return seen[id(node)]
         seen[id(node)] = len(seen)
+    if isinstance(node, inspect.CustomType) and (adapter := adapter_for(node.cls)):
+        return _visit_model(adapter, shape)
     _note(node, shape)
     shape.shallow &= len(ancestors) < MAX_NESTING
     return [(name, _visit(part, shape, [*ancestors, node], seen)) for name, part in _parts(node)]
+
+
+def _visit_model(adapter: Any, shape: Shape) -> object:
+    shape.holds_model = True
+    shape.comparable = shape.shallow = False
+    shape.immutable &= adapter.immutable
+    shape.holds_secret |= adapter.holds_secret
+    unseen = [cls for cls in dict.fromkeys(adapter.foreign) if cls not in shape.foreign]
+    shape.foreign.update(unseen)
+    return adapter.outline, [_visit(inspect.type_info(respelled(cls)), shape, [], {}) for cls in unseen]
 
 
 def _parts(node: inspect.Type | inspect.Field) -> Iterator[tuple[str, object]]:
@@ -94,6 +110,10 @@ def _note(node: object, shape: Shape) -> None:
 
 
 def _note_record(cls: Any, shape: Shape) -> None:
+    if issubclass(cls, Shadow):
+        cls = cls.__record_class__
+    if issubclass(cls, tuple):
+        return
     if issubclass(cls, msgspec.Struct):
         frozen, compared = cls.__struct_config__.frozen, True
     elif dataclasses.is_dataclass(cls):

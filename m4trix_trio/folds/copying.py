@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ..core.envelope import Envelope
+from ..core.models import is_model
 from ..core.records import field_names, set_field
 from ..core.shape import shape_of
 
@@ -58,7 +59,7 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(value), value.copy())
     if isinstance(value, Envelope):
         return memo.setdefault(id(value), value.copy())
-    if (names := field_names(value)) is None:
+    if is_model(cls) or (names := field_names(value)) is None:  # a model also has private attributes
         return copy.deepcopy(value, memo)
     record = memo[id(value)] = copy.copy(value)
     attributes = getattr(value, "__dict__", {})

@@ -1,8 +1,9 @@
 """Only the type checkers run this. Both report an ignore that is not needed, so each marked line must fail."""
 
-from typing import assert_type
+from typing import Generic, TypeVar, assert_type
 
 import msgspec
+import pydantic
 
 from m4trix_trio import (
     AgentFactory,
@@ -107,3 +108,21 @@ async def call(plane: Plane) -> None:
     outcome = await plane.execute(Question(""), context_id="c", max_depth=3)
     assert_type(outcome.result(Yes | No), Yes | No)
     await plane.execute(Question(""), on_busy="wait")  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+
+
+Row = TypeVar("Row")
+
+
+class Page(pydantic.BaseModel, Generic[Row]):
+    rows: list[Row]
+
+
+@event("names")
+class Names(Page[str]): ...
+
+
+@agent
+async def pager(ctx: Context[Names, Names]) -> None:
+    assert_type(ctx.payload.rows, list[str])
+    ctx.emit(Names(rows=["a"]))
+    ctx.emit(Page[str](rows=["a"]))  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]

@@ -16,6 +16,8 @@ from ...core import checks
 from ...core.codec import Codec
 from ...core.errors import ToolDefinitionError
 from ...core.events import EventSpec, own_spec
+from ...core.json_schema import json_schema
+from ...core.models import is_pydantic_class, is_pydantic_note
 from ..annotations import Events, agreed_emits, innermost, name_of, resolve, specified
 from .context import ToolContext
 
@@ -160,21 +162,19 @@ def _hint(function: Callable[..., object], parameter: inspect.Parameter) -> Any:
 
 def _field(parameter: inspect.Parameter, hint: Any) -> tuple[str, Any, Any]:
     default = parameter.default
-    if isinstance(default, list | dict | set) or type(default).__hash__ is None:
-        default = msgspec.field(default_factory=lambda: copy.deepcopy(parameter.default))
+    if is_pydantic_note(default) and hasattr(default, "is_required"):  # as in `limit: int = Field(10, gt=0)`
+        hint = typing.Annotated[hint, default]
+        if default.default_factory is not None:
+            return parameter.name, hint, msgspec.field(default_factory=default.default_factory)
+        default = parameter.empty if default.is_required() else default.default
+    if isinstance(default, list | dict | set) or type(default).__hash__ is None or is_pydantic_class(type(default)):
+        return parameter.name, hint, msgspec.field(default_factory=lambda: copy.deepcopy(default))
     return parameter.name, hint, msgspec.NODEFAULT if default is parameter.empty else default
-
-
-def _any_value(cls: type) -> dict[str, Any]:
-    if cls is not object:
-        raise TypeError(f"it takes {cls.__name__}")
-    return {"description": "Any JSON value."}
 
 
 def _schema(arguments: type) -> dict[str, Any]:
     """msgspec refers to the root from `$defs`, and providers want it in place."""
-    schema = msgspec.json.schema(arguments, schema_hook=_any_value)
-    definitions = schema.pop("$defs")
+    schema, definitions = json_schema(arguments)
     root: dict[str, Any] = definitions.pop(schema["$ref"].rpartition("/")[2])
     del root["title"]
     return root | {"$defs": definitions} if definitions else root
