@@ -15,7 +15,6 @@ from m4trix_trio import (
     ContextFold,
     FoldCompactionError,
     NetworkWiringError,
-    Principal,
     RunFailedError,
     SegmentedFold,
     ToolDefinitionError,
@@ -306,9 +305,10 @@ async def test_a_request_body_becomes_a_model_or_is_refused_without_its_values()
         net.register_agent(clerk).subscribe("main").publish_to("client")
         net.ends_on(Done)
 
-    async with exposed(AgentNetwork.setup(wire), Order, auth=lambda request: Principal("ada")) as client:
+    async with exposed(AgentNetwork.setup(wire), Order) as client:
+        client.headers["authorization"] = "ada"
         good = await client.post("/", json={"customer": {"firstName": "Ada"}, "codes": {"in": 7}})
-        bad = await client.post("/", json={"customer": {"hunter2": 1}, "pets": [{"kind": "hunter2"}]})
+        bad = await client.post("/", json={"customer": {"name": "hunter2"}, "pets": [{"kind": "hunter2"}]})
     assert ("done", {"n": 7}) in events_in(good)
     assert bad.status_code == 400
     assert "$.customer.firstName" in bad.text

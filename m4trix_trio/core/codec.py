@@ -86,10 +86,6 @@ def canonical_json(snapshot: object, data: bytes) -> bytes:
 _probe = msgspec.json.Encoder(enc_hook=lambda value: [] if isinstance(value, Secret) else _encode_custom(value)).encode
 
 
-def _decode_probed(declared: type, value: Any) -> object:
-    return Secret(REDACTED) if declared is Secret else _decode_custom(declared, value)
-
-
 def issue_from(error: Exception) -> Issue:
     """Split msgspec's message into a path and the rest, which may quote the value."""
     if isinstance(error, RecursionError):
@@ -156,7 +152,7 @@ class Codec:
         self.reader = Reader(declared)
         self._decode = self.reader.decode
         self._write: Callable[[object], bytes] = _write_with_dataclasses if self.reader.respelled else to_json
-        self._union_pairs = union_pairs(declared) if self.shape.holds_model else ()
+        self._union_pairs = union_pairs(declared) if self.shape.holds_model else None
         self._keeps_secrets = keeps_secrets
         self._comparable = self.shape.comparable and not self.shape.holds_secret
         self._may_nest = not self.shape.shallow
@@ -185,7 +181,8 @@ class Codec:
             hint = " (which is how None, NaN and infinity are written)" * issue.message.endswith("got `null`")
             raise self._refusal(Issue(issue.path, issue.message + hint, issue.private), *others) from error
         if comparison.found_secret:
-            self._check_secret_fields(value)
+            if not self.shape.holds_model:  # where it does, the comparison has refused a misplaced secret
+                self._check_secret_fields(value)
             if self._keeps_secrets:
                 return with_secrets(value, snapshot), data, self._redecode_with_secrets
         return snapshot, data, self._copier
@@ -219,7 +216,7 @@ class Codec:
 
     def _check_secret_fields(self, value: object) -> None:
         try:
-            msgspec.json.decode(_probe(value), type=self.reader.type, dec_hook=_decode_probed)
+            msgspec.json.decode(_probe(value), type=self.type, dec_hook=lambda declared, _: Secret(REDACTED))
         except msgspec.ValidationError as error:
             if (issue := issue_from(error)).message.endswith("got `array`"):
                 raise self._refusal(

@@ -83,17 +83,18 @@ def find_unencodable(value: object, error: Exception, encode: Callable[[object],
 class Comparison:
     """Compares what was sent with what JSON gave back, and notes any secret on the way."""
 
-    def __init__(self, *, trust_equality: bool, keeps_secrets: bool, union_pairs: Collection[object]) -> None:
+    def __init__(self, *, trust_equality: bool, keeps_secrets: bool, union_pairs: Collection[object] | None) -> None:
+        """`union_pairs` is None unless the declared type holds a Pydantic type."""
         self._union_pairs = union_pairs
         self._keeps_secrets = keeps_secrets
-        self._in_model = False
+        self._holds_model = union_pairs is not None
         self._trust_equality = trust_equality
         self.found_secret = False
 
     def check(self, sent: Any, got: Any) -> None:
         """Raise `Unfaithful` unless `got` says all that `sent` does."""
         if isinstance(sent, Secret):
-            if self._in_model and not isinstance(got, Secret):
+            if self._holds_model and not isinstance(got, Secret):
                 raise Unfaithful("a Secret stands where another type is declared; declare Secret")
             self.found_secret = True
         elif isinstance(got, Secret):
@@ -131,7 +132,6 @@ class Comparison:
             raise self._changed(sent, got)
 
     def _check_model(self, sent: Any, got: Any) -> None:
-        outer, self._in_model = self._in_model, True
         for name, sent_part, got_part in _model_pairs(sent, got):
             try:
                 self.check(sent_part, got_part)
@@ -140,7 +140,6 @@ class Comparison:
                 raise
         if sent.__pydantic_private__ != got.__pydantic_private__:
             raise Unfaithful(f"{_a(sent)} would lose what its private attributes hold; make them fields")
-        self._in_model = outer
 
     def _check_alone(self, sent: Any, got: Any) -> None:
         codec = adapter_of(type(sent)).codec
@@ -157,7 +156,7 @@ class Comparison:
     def _changed(self, sent: Any, got: Any) -> Unfaithful:
         changed = "changed" if type(sent) is type(got) else f"as {_a(got)}"
         remedy = "declare its type, or convert it first"
-        if self._in_model and (type(sent) is type(got) or got is None):
+        if self._holds_model and (type(sent) is type(got) or got is None):
             remedy = "do not exclude the field, and let its validators leave their own result as it is"
         return Unfaithful(f"{_a(sent)} would come back {changed}; {remedy}")
 
@@ -179,7 +178,7 @@ def with_secrets(sent: Any, got: Any) -> Any:
 
 
 def _is_form_of(value: object, form: object) -> bool:
-    return isinstance(value, _FAITHFUL) and isinstance(form, _SCALARS)
+    return type(form) is not type(value) and isinstance(value, _FAITHFUL) and isinstance(form, _SCALARS)
 
 
 def _generic_origin(value: object) -> object:

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import decimal
+import enum
 import math
 import pathlib
 import subprocess
@@ -104,6 +105,19 @@ class Doubling(BaseModel):
         if n == 13:
             raise ValueError("hunter2 is unlucky")
         return 2 * n
+
+
+class Side(enum.StrEnum):
+    LEFT = "left"
+    RIGHT = "right"
+
+
+Flipped = Annotated[Side, pydantic.AfterValidator(lambda side: Side.RIGHT if side is Side.LEFT else Side.LEFT)]
+
+
+@pydantic.dataclasses.dataclass
+class Label:
+    text: str
 
 
 class Hidden(BaseModel):
@@ -240,6 +254,8 @@ DATE_OR_TEXT, TEXT = model_of(str | datetime.date), model_of(str)
         (Item, Special(n=1), "$", "as an Item"),
         (Page[Item], Page[Item](items=[Special(n=1)]), "$.items[0]", "as an Item"),
         (Doubling, Doubling(n=1), "$.n", "validators"),
+        (Flipped, Side.LEFT, "$", "validators"),
+        (Label, changed(Label(""), text=Secret("a")), "$.text", "declare Secret"),
         (Hidden, Hidden(skipped=1), "$.skipped", "exclude"),
         (Hidden, changed(Hidden(), _cache=1), "$", "private attributes"),
         (Any, [Hidden(skipped=1)], "$[0].skipped", "exclude"),
