@@ -49,7 +49,10 @@ BURSTS = (
     Driver("pydantic-graph (burst)", "peer_pydantic_graph.py", "burst"),
 )
 EXPOSED = Driver(OURS.name, "over_http.py")
-PLAIN_SSE = (Driver("sse-starlette", EXPOSED.file, "sse-starlette"),)
+PLAIN_SSE = Driver("sse-starlette", EXPOSED.file, "sse-starlette")
+SERVED_GRAPH = (Driver("LangGraph behind sse-starlette", EXPOSED.file, "langgraph"),)
+FROM_ASYNCIO = Driver(OURS.name, OURS.file, "asyncio")
+ON_TRIO = Driver("ours on Trio", OURS.file)
 CHECKPOINTED_CHATS = (LANGGRAPH, Driver("LangGraph (delta)", "peer_langgraph.py", "delta"))
 
 
@@ -63,13 +66,15 @@ class Row:
     rivals: tuple[Driver, ...] = PEERS
     ours: Driver = OURS
     figure: str = "per_s"
-    goal_over_bare_trio: float = 0
+    #: The same work with no framework at all, and the least that our figure may be over its own.
+    floor: Driver = BARE_TRIO
+    goal_over_floor: float = 0
     #: The goal is for our figure itself.
     absolute: bool = False
 
 
 ROWS = {
-    "mailbox": Row("mailbox", 20_000, "events/s", 15, PEERS + BURSTS, goal_over_bare_trio=2),
+    "mailbox": Row("mailbox", 20_000, "events/s", 15, PEERS + BURSTS, goal_over_floor=2),
     "fan-out": Row("fan-out", 4_000, "deliveries/s", 25, PEERS + BURSTS),
     "ping-pong": Row("ping-pong", 10_000, "hops/s", 6),
     "request-reply": Row("request-reply", 5_000, "round trips/s", 3.5),
@@ -90,10 +95,12 @@ ROWS = {
     "compacted-chat": Row("compacted-chat", 20_000, "turns/s", 1 / 1.3, (Driver("ours at 200", OURS.file, n=200),)),
     "resume-session": Row("resume-session", 100_000, "resumes/s", 1 / 1.5, (Driver("ours at 100", OURS.file, n=100),)),
     "cold-read": Row("cold-read", 100_000, "events/s", 10 / 12, (Driver("ours at 10,000", OURS.file, n=10_000),)),
-    "http-tokens": Row("http-tokens", 20_000, "tokens/s", 5, PLAIN_SSE, EXPOSED),
-    "http-requests": Row("http-requests", 2_000, "requests/s", 0.8, PLAIN_SSE, EXPOSED),
+    "mailbox-asyncio": Row("mailbox", 20_000, "events/s", 0.9, (ON_TRIO,), FROM_ASYNCIO),
+    "many-runs-asyncio": Row("many-runs", 4_000, "runs/s", 0.7, (ON_TRIO,), FROM_ASYNCIO),
+    "http-tokens": Row("http-tokens", 100_000, "tokens/s", 3.5, SERVED_GRAPH, EXPOSED, floor=PLAIN_SSE),
+    "http-requests": Row("http-requests", 4_000, "requests/s", 3, SERVED_GRAPH, EXPOSED, floor=PLAIN_SSE),
     "http-streams": Row(
-        "http-streams", 2_000, "bytes/stream", 100_000, PLAIN_SSE, EXPOSED, "bytes_per_run", absolute=True
+        "http-streams", 2_000, "bytes/stream", 100_000, SERVED_GRAPH, EXPOSED, "bytes_per_run", PLAIN_SSE, absolute=True
     ),
 }
 
@@ -121,18 +128,18 @@ def compare(name: str, rounds: int) -> tuple[str, bool, tuple[str, float, str] |
         finalists = sorted(trials, key=lambda rival: trials[rival][row.figure], reverse=is_rate)[:2]
     runs: dict[Driver, list[float]] = {}
     for round in range(rounds):
-        for driver in row.ours, BARE_TRIO, *finalists:
+        for driver in row.ours, row.floor, *finalists:
             if figures := measure(driver, row.workload, row.n, round):
                 runs.setdefault(driver, []).append(figures[row.figure])
     median = {driver: statistics.median(figures) for driver, figures in runs.items()}
     ours, best = median[row.ours], (max if is_rate else min)(finalists, key=median.__getitem__, default=None)
-    ratio, over_bare = ours / median.get(best, math.inf), ours / median.get(BARE_TRIO, math.inf)
+    ratio, over_floor = ours / median.get(best, math.inf), ours / median.get(row.floor, math.inf)
     judged, wanted = (ours, f"{row.goal:,.0f}") if row.absolute else (ratio, f"{row.goal:.2g}x")
-    met = (judged >= row.goal if is_rate else judged <= row.goal) and over_bare >= row.goal_over_bare_trio
+    met = (judged >= row.goal if is_rate else judged <= row.goal) and over_floor >= row.goal_over_floor
     goal = f"{'≥' if is_rate else '≤'} {wanted}" + ("" if met else ", missed")
     rival = [best.name, f"{median[best]:,.0f}", f"{ratio:.2f}x"] if best else ["", "", ""]
-    cells = [name, row.unit, f"{ours:,.0f}", *rival, goal, f"{over_bare:.2f}x" if over_bare else ""]
-    bar = (name, ratio if is_rate else 1 / ratio, best.name) if best and not best.n else None
+    cells = [name, row.unit, f"{ours:,.0f}", *rival, goal, f"{over_floor:.2f}x" if over_floor else ""]
+    bar = (name, ratio if is_rate else 1 / ratio, best.name) if best and best.file != OURS.file else None
     return f"| {' | '.join(cells)} |", met, bar
 
 
@@ -148,7 +155,7 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
     results = [compare(name, arguments.rounds) for name in arguments.workloads or ROWS]
     print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores\n")
-    print("| Workload | Unit | m4trix_trio | Best rival | Its figure | Ratio | Goal | Over bare Trio |")
+    print("| Workload | Unit | m4trix_trio | Best rival | Its figure | Ratio | Goal | Over no framework |")
     print("|---|---|--:|---|--:|--:|---|--:|")
     print(*(row for row, _, _ in results), sep="\n")
     if arguments.chart:

@@ -1,4 +1,7 @@
-"""m4trix_trio, through its public API: validation and history on, only max_events and max_depth lifted."""
+"""m4trix_trio, through its public API: validation and history on, only max_events and max_depth lifted.
+
+With BENCH_VARIANT=asyncio, `mailbox` and `many-runs` are called from an asyncio program, through `aio.open`.
+"""
 
 import math
 import sqlite3
@@ -25,6 +28,7 @@ from m4trix_trio import (
     SegmentedFold,
     SegmentedState,
     agent,
+    aio,
     event,
     strategies,
 )
@@ -71,7 +75,7 @@ def network_of(*agents: Agent, **options: Any) -> AgentNetwork:
 
 async def time_one_run(network: AgentNetwork, meter: Meter, units: int, stored: int) -> None:
     """`stored` is how many events the run's history must hold, beside its start and its end."""
-    async with network.run() as plane:
+    async with aio.open(network) if VARIANT == "asyncio" else network.run() as plane:
         with meter.time(units):
             outcome = await plane.execute(Begin(0, TEXT, True))
         assert len(await plane.history(outcome.context_id, run_id=outcome.run_id).run()) == stored + 2
@@ -178,6 +182,14 @@ async def time_runs(plane: Plane, n: int, meter: Meter) -> None:
 async def many_runs(n: int, meter: Meter) -> None:
     async with chain().run() as plane:
         await time_runs(plane, n, meter)
+
+
+async def many_runs_from_asyncio(n: int, meter: Meter) -> None:
+    async def run(i: int) -> int:
+        return (await plane.execute(Begin(i, TEXT, True))).result(Done).i
+
+    async with aio.open(chain()) as plane:
+        await harness.time_runs(n, meter, run)
 
 
 async def sqlite_runs(n: int, meter: Meter) -> None:
@@ -373,7 +385,9 @@ async def resume_session(n: int, meter: Meter) -> None:
                 await turn("resume", 0)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and VARIANT == "asyncio":
+    harness.main("m4trix_trio", {"mailbox": mailbox, "many-runs": many_runs_from_asyncio})
+elif __name__ == "__main__":
     harness.main(
         "m4trix_trio",
         {

@@ -1,35 +1,36 @@
-"""`expose`, or with BENCH_VARIANT=sse-starlette a plain endpoint that does no agent work, on Hypercorn's Trio worker.
+"""Server-Sent Events over real sockets. The server is a process of its own.
 
-The server is a process of its own. The client is raw sockets, so that it is not what is measured.
+By default it is `m4trix serve` on the in-memory store. The variants are on uvicorn with uvloop and httptools:
+BENCH_VARIANT=langgraph is a one-node graph behind sse-starlette, and `sse-starlette` is an endpoint with no agent.
+The client is raw sockets, so that it is not what is measured.
 """
 
 import asyncio
 import json
+import re
 import resource
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
-
-import hypercorn.trio
-import trio
-from sse_starlette import EventSourceResponse
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.routing import Route
+from typing import Any, TypedDict
 
 import harness
 from harness import TEXT, VARIANT, YIELD_EVERY, Meter
-from m4trix_trio import AgentNetwork, Context, NetworkSetup, agent, proxy
-from m4trix_trio.http import expose
-from ours import Begin, Done, Token
 
 CONNECTIONS = 16
+Frames = Callable[[dict[str, Any]], AsyncIterator[dict[str, str]]]
 
 
 def our_app() -> Any:
+    import trio
+
+    from m4trix_trio import AgentNetwork, Context, NetworkSetup, agent, proxy
+    from m4trix_trio.http import expose
+    from m4trix_trio.stores import MemoryStore
+    from ours import Begin, Done, Token
+
     @agent
     async def talker(ctx: Context[Begin, Token | Done]) -> None:
         for i in range(ctx.payload.i):
@@ -45,39 +46,77 @@ def our_app() -> Any:
         net.register_agent(talker).subscribe(net.main_channel).publish_to(client)
         net.ends_on(Done)
 
-    return expose(AgentNetwork.setup(wire), channel="client", trigger_events=[Begin])
+    return expose(AgentNetwork.setup(wire, store=MemoryStore()), channel="client", trigger_events=[Begin])
 
 
-def plain_app() -> Any:
-    async def events(asked: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
-        for i in range(asked["i"]):
-            yield {"event": "token", "data": json.dumps({"i": i, "text": TEXT, "flag": True})}
-        if asked["flag"]:
-            await trio.sleep_forever()
-        yield {"event": "done", "data": json.dumps({"i": 0, "text": TEXT, "flag": True})}
+async def plain_frames(asked: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
+    for i in range(asked["i"]):
+        yield {"event": "token", "data": json.dumps({"i": i, "text": TEXT, "flag": True})}
+    if asked["flag"]:
+        await asyncio.Future()
+    yield {"event": "done", "data": json.dumps({"i": 0, "text": TEXT, "flag": True})}
+
+
+def langgraph_frames() -> Frames:
+    """It has no checkpointer, so unlike ours it keeps no history."""
+    from langgraph.graph import START, StateGraph
+    from langgraph.types import StreamWriter
+
+    class State(TypedDict):
+        i: int
+        text: str
+        flag: bool
+
+    async def talker(state: State, writer: StreamWriter) -> State:
+        for i in range(state["i"]):
+            writer({"i": i, "text": TEXT, "flag": True})
+            if i % YIELD_EVERY == YIELD_EVERY - 1:
+                await asyncio.sleep(0)
+        if state["flag"]:
+            await asyncio.Future()
+        return {"i": 0, "text": TEXT, "flag": True}
+
+    graph = StateGraph(State).add_node(talker).add_edge(START, "talker").compile()
+
+    async def frames(asked: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
+        async for mode, chunk in graph.astream(asked, stream_mode=["custom", "updates"]):
+            is_token = mode == "custom"
+            yield {"event": "token" if is_token else "done", "data": json.dumps(chunk if is_token else chunk["talker"])}
+
+    return frames
+
+
+def serve_rival() -> None:
+    import uvicorn
+    from sse_starlette import EventSourceResponse
+    from starlette.applications import Starlette
+    from starlette.requests import Request
+    from starlette.routing import Route
+
+    frames = langgraph_frames() if VARIANT == "langgraph" else plain_frames
 
     async def stream(request: Request) -> EventSourceResponse:
-        return EventSourceResponse(events(await request.json()))
+        return EventSourceResponse(frames(await request.json()))
 
-    return Starlette(routes=[Route("/", stream, methods=["POST"])])
-
-
-def serve(descriptor: str) -> None:
-    config = hypercorn.Config.from_mapping(bind=[f"fd://{descriptor}"], backlog=2048, errorlog=None)
-    config.keep_alive_max_requests = sys.maxsize
-    trio.run(hypercorn.trio.serve, plain_app() if VARIANT else our_app(), config)
+    app = Starlette(routes=[Route("/", stream, methods=["POST"])])
+    config = uvicorn.Config(app, loop="uvloop", http="httptools", log_level="error", access_log=False)
+    listener = socket.create_server(("127.0.0.1", 0), backlog=config.backlog)
+    print(f"Serving on http://127.0.0.1:{listener.getsockname()[1]}", file=sys.stderr, flush=True)
+    uvicorn.Server(config).run([listener])
 
 
 @contextmanager
 def server() -> Iterator[tuple[int, int]]:
     """Its port, and its process id."""
-    with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
-        command = [sys.executable, __file__, "serve", str(listener.fileno())]
-        with subprocess.Popen(command, pass_fds=[listener.fileno()]) as process:
-            try:
-                yield listener.getsockname()[1], process.pid
-            finally:
-                process.kill()
+    ours = ["-m", "m4trix_trio.cli", "serve", f"{__file__}:app", "--port", "0"]
+    command = [sys.executable, *([__file__, "serve"] if VARIANT else ours)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            port = re.search(r"Serving on .*:(\d+)", line := process.stderr.readline())
+            assert port, line + process.stderr.read()
+            yield int(port[1]), process.pid
+        finally:
+            process.kill()
 
 
 class Client:
@@ -123,11 +162,12 @@ async def http_streams(n: int, meter: Meter) -> None:
         assert not any(client.reader.at_eof() for client in clients[1:])
 
 
-if __name__ == "__main__":
-    if sys.argv[1:2] == ["serve"]:
-        serve(sys.argv[2])
-    else:
-        most_files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 10_000)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        workloads = {"http-tokens": http_tokens, "http-requests": http_requests, "http-streams": http_streams}
-        harness.main(VARIANT or "m4trix_trio", workloads)
+if __name__ != "__main__":
+    app = our_app()
+elif sys.argv[1:] == ["serve"]:
+    serve_rival()
+else:
+    most_files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 10_000)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    workloads = {"http-tokens": http_tokens, "http-requests": http_requests, "http-streams": http_streams}
+    harness.main(VARIANT or "m4trix_trio", workloads)

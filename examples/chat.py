@@ -7,21 +7,21 @@ With OPENAI_API_KEY or ANTHROPIC_API_KEY it uses that provider. With neither, a 
 
 import json
 import os
+import socket
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 
-import hypercorn.trio
 import trio
+import uvicorn
 from starlette.applications import Starlette
 from starlette.responses import FileResponse
 from starlette.routing import Mount, Route
 
-from m4trix_trio import tool
+from m4trix_trio import aio, tool
 from m4trix_trio.assistant import (
     AnthropicModel,
-    Model,
     ModelRequest,
     ModelResponse,
     OpenAIModel,
@@ -53,28 +53,23 @@ class WordCounter:
         return ModelResponse()
 
 
-def make_app(model: Model) -> Starlette:
-    chat = expose(assistant_network(model, tools=[count_words]), channel="client", trigger_events=[Prompt])
-
-    @asynccontextmanager
-    async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        async with chat.open():  # a mounted app gets no lifespan of its own
-            yield
-
-    page = Route("/", lambda request: FileResponse(Path(__file__).with_name("chat.html")))
-    return Starlette(routes=[page, Mount("/chat", chat)], lifespan=lifespan)
+provider = OpenAIModel if os.getenv("OPENAI_API_KEY") else AnthropicModel if os.getenv("ANTHROPIC_API_KEY") else None
+model = provider() if provider else WordCounter()
+chat = expose(assistant_network(model, tools=[count_words]), channel="client", trigger_events=[Prompt])
 
 
-async def main(port: str) -> None:
-    provider = (
-        OpenAIModel if os.getenv("OPENAI_API_KEY") else AnthropicModel if os.getenv("ANTHROPIC_API_KEY") else None
-    )
-    async with provider() if provider else nullcontext(WordCounter()) as model:
-        await hypercorn.trio.serve(make_app(model), hypercorn.Config.from_mapping(bind=[f"127.0.0.1:{port}"]))
+@asynccontextmanager
+async def lifespan(app: Starlette) -> AsyncIterator[None]:
+    """The model is used on Trio, so it is closed there too."""
+    async with aio.enter_trio(model) if provider else nullcontext(), chat.open():
+        yield
 
+
+page = Route("/", lambda request: FileResponse(Path(__file__).with_name("chat.html")))
+app = Starlette(routes=[page, Mount("/chat", chat)], lifespan=lifespan)
 
 if __name__ == "__main__":
-    try:
-        trio.run(main, sys.argv[1] if sys.argv[1:] else "8000")
-    except* KeyboardInterrupt:
-        pass
+    listener = socket.create_server(("127.0.0.1", int(sys.argv[1]) if sys.argv[1:] else 8000))
+    print(f"Open http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(uvicorn.Config(app, http="h11", log_level="warning")).run([listener])

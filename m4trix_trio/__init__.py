@@ -90,7 +90,7 @@ from .observe.tracer import TracedInvocation, TracedRun, TracedToolCall, Tracer
 from .runtime.bridge import Bridge
 from .runtime.feed import Feed, WireEvent
 from .runtime.handle import Run
-from .runtime.network import AgentNetwork
+from .runtime.network import AgentNetwork, PlaneOptions
 from .runtime.options import RunOptions
 from .runtime.plane import Plane, PlaneStatistics
 from .runtime.session import Session
@@ -156,6 +156,7 @@ __all__ = [
     "Outcome",
     "Plane",
     "PlaneClosedError",
+    "PlaneOptions",
     "PlaneStatistics",
     "Principal",
     "ReaderBusyError",

@@ -5,7 +5,6 @@ import re
 import secrets
 import sys
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -198,10 +197,13 @@ def graph(target: str) -> None:
 @click.option("--lease", type=float, default=10.0, show_default=True, help="Seconds of silence before runs are taken.")
 @db_option
 def serve(target: str, host: str, port: int, grace: float, redis: str | None, db: Database, **recovery: Any) -> None:
-    """Serve a network, or what expose returns. History is in --db, unless the network has a store of its own."""
+    """Serve a network, what expose returns, or a Starlette or FastAPI app that mounts that.
+
+    History is in --db, unless the network has a store of its own.
+    """
+    from . import apps
     from . import serve as serving
 
     logger = logging.getLogger("m4trix_trio")
     logger.handlers.clear()  # a server's log keeps its tracebacks
-    app = serving.app_for(load(target))
-    trio.run(partial(serving.serve, app, serving.listen(host, port), db, redis, grace, **recovery))
+    serving.serve(*apps.app_for(load(target)), serving.listen(host, port), db, redis, grace, **recovery)

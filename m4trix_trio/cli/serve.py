@@ -1,53 +1,40 @@
-"""Serving an exposed network under Hypercorn, and stopping within a grace period.
+"""`m4trix serve`: running an app under uvicorn, and stopping within a grace period.
 
-Hypercorn cannot cancel a send to a client that has stopped reading. So the plane and the store live beside it, not
-inside it: they close first, and if a stalled client then still holds the server, the process leaves without it.
+After a signal, each exposed network gives its runs half of the grace and then ends them, and so their streams. At
+three quarters, connections that are still open are dropped, which lets the app close its stores. If that is not done
+at nine tenths, the process leaves without it.
 """
 
+import asyncio
 import logging
 import math
 import os
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator
-from contextlib import nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 from typing import Any
 
 import click
-import trio
 
-from m4trix_trio import AgentNetwork, needs_extra
-from m4trix_trio.http import ExposedNetwork, expose
+from m4trix_trio import needs_extra
+from m4trix_trio.http import ExposedNetwork
 from m4trix_trio.transports import open_redis_transport
 
 from .database import Database
 from .terminal import note
 
 with needs_extra("http"):
-    import hypercorn.trio
+    import uvicorn
+    from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+    from .connection import Connection
 
 #: A client that takes no data for this long is dropped, and can resume.
 STALLED_MILLISECONDS = 30_000
-
-
-def app_for(target: object) -> ExposedNetwork:
-    """A bare network is exposed on its one SSE channel, and is triggered by what only the outside can send."""
-    if isinstance(target, ExposedNetwork):
-        return target
-    if not isinstance(target, AgentNetwork):
-        raise click.ClickException(f"That is a {type(target).__name__}, and neither a network nor what expose returns.")
-    channels = [name for name, each in target.channels.items() if any(proxy.kind == "sse" for proxy in each.proxies)]
-    bindings = target.agent_registrations.values()
-    emitted = {cls for binding in bindings for cls in binding.agent.all_emits}
-    heard = [cls for each in bindings if target.main_channel in each.subscribed_to for cls in each.agent.trigger_types]
-    triggers = target.main_channel.event_types or list(dict.fromkeys(cls for cls in heard if cls not in emitted))
-    if len(channels) != 1 or not triggers:
-        raise click.ClickException(
-            "To serve it as it is, a network needs one channel with proxy.sse(), and an event on main that no agent "
-            "emits. Serve what expose(network, channel=, trigger_events=) returns instead."
-        )
-    return expose(target, channel=channels[0], trigger_events=triggers)
+_UVICORN_LOG = logging.getLogger("uvicorn.error")
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -55,51 +42,124 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise click.ClickException(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
+    # Connections inherit these. The standard loop sets the first only on sockets that it has made itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_MILLISECONDS)
     return listener
 
 
-async def serve(
-    app: ExposedNetwork, listener: socket.socket, db: Database, redis: str | None, grace: float, **options: Any
+def serve(
+    app: ASGIApp,
+    exposed: list[ExposedNetwork],
+    listener: socket.socket,
+    db: Database,
+    redis: str | None,
+    grace: float,
+    **options: Any,
 ) -> None:
+    """`exposed` is the app itself, or the networks that it mounts."""
     if not math.isfinite(grace):
         raise click.ClickException("--grace takes a number of seconds.")
-    host, port = listener.getsockname()[:2]
-    config = hypercorn.Config()
-    config.bind, config.backlog, config.graceful_timeout = [f"fd://{listener.detach()}"], 2048, grace
-    config.errorlog = logging.getLogger("hypercorn.error")
-    stopping, stopped = trio.Event(), trio.Event()
+    for each in exposed:
+        store = None if each.network.has_own_store else db.open()
+        transport = open_redis_transport(redis) if redis else None
+        each.configure(store=store, transport=transport, grace=grace / 2, **options)
+    _UVICORN_LOG.setLevel(logging.ERROR)  # it warns of each malformed request
+    server = _Server(app, exposed, grace)
+    try:
+        server.run([listener])
+    except SystemExit:  # how uvicorn says that the lifespan failed
+        pass
+    except asyncio.CancelledError:  # a signal came while it was opening
+        return
+    if server.failure is not None:
+        raise server.failure
 
-    async def run_server(task_status: trio.TaskStatus[list[str]]) -> None:
-        await hypercorn.trio.serve(app, config, shutdown_trigger=stopping.wait, task_status=task_status)  # type: ignore[arg-type]
-        stopped.set()
 
-    async def watch_signals(signals: AsyncIterator[int]) -> None:
-        await anext(signals)
-        stopping.set()
-        opening.cancel()
-        await trio.sleep(0.9 * grace)
-        if not drained:
+class _Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, exposed: list[ExposedNetwork], grace: float) -> None:
+        self._app = app
+        self._exposed = exposed
+        self._grace = grace
+        self.failure: Exception | None = None
+        config = uvicorn.Config(
+            self._serve_scope,
+            interface="asgi3",
+            http=Connection,
+            lifespan="on",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets is not None
+        host, port = sockets[0].getsockname()[:2]
+        await super().startup(sockets)
+        note(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own would raise the signal again at the end, so that a clean stop would not exit with 0."""
+        loop, main = asyncio.get_running_loop(), asyncio.current_task()
+        assert main is not None
+        # A thread keeps this deadline even if an agent blocks the loop.
+        deadline = threading.Timer(0.9 * self._grace, self._leave_now)
+        deadline.daemon = True
+
+        def stop() -> None:
+            if not self.started:
+                main.cancel()
+            loop.call_later(0.75 * self._grace, self._drop_connections)
+
+        def on_signal(number: int, frame: object) -> None:
+            if not self.should_exit:
+                self.should_exit = True
+                deadline.start()
+                loop.call_soon_threadsafe(stop)
+
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, on_signal)
+        yield
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+    def _leave_now(self) -> None:
+        has_runs = any(plane.trio.statistics().active_runs for each in self._exposed if (plane := each.plane))
+        if has_runs:
             note("m4trix: An agent's cleanup or the store outlasted --grace, so some runs may have no stored end.")
         sys.stdout.flush()
-        os._exit(0 if drained else 1)
+        os._exit(int(has_runs))
 
-    opening, drained = trio.CancelScope(), False
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(watch_signals, signals)
-            with opening:
-                async with (
-                    nullcontext() if app.network.has_own_store else db.open() as store,
-                    open_redis_transport(redis) if redis else nullcontext() as transport,
-                    app.open(store=store, transport=transport, **options) as plane,
-                ):
-                    opening = trio.CancelScope()  # from here on, a signal drains it instead
-                    await nursery.start(run_server)
-                    note(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")
-                    await stopping.wait()
-                    await plane.drain(grace / 2)
-                    drained = True
-                await stopped.wait()
-            nursery.cancel_scope.cancel()
+    async def _serve_scope(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (self._lifespan if scope["type"] == "lifespan" else self._app)(scope, receive, send)
+
+    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The app's own lifespan. Networks that it does not open itself are open inside it."""
+
+        async def send_when_open(message: Message) -> None:
+            if message["type"] == "lifespan.startup.complete":
+                for each in self._exposed:
+                    if each.plane is None:
+                        await opened.enter_async_context(each.open())
+            elif message["type"].endswith(".failed"):
+                return  # the exception follows, and is told once
+            await send(message)
+
+        async def receive_when_closed() -> Message:
+            if (message := await receive())["type"] == "lifespan.shutdown":
+                await opened.aclose()
+            return message
+
+        try:
+            async with AsyncExitStack() as opened:
+                await self._app(scope, receive_when_closed, send_when_open)
+        except Exception as error:
+            self.failure, self.should_exit = error, True
+            _UVICORN_LOG.disabled = True
+            await send({"type": "lifespan.shutdown.failed" if self.started else "lifespan.startup.failed"})

@@ -1,9 +1,12 @@
 """The ASGI application that `expose` returns."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
+import trio
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
@@ -13,21 +16,28 @@ from m4trix_trio import (
     Plane,
     Principal,
     StoreError,
+    aio,
 )
 
 from .endpoint import Endpoint
 from .exchange import Exchange
 from .origins import Origins
 from .refusals import Refusal, refusal_for
+from .signals import after_stop_signal, on_stop_signal
 
 Auth = Callable[[Request], Awaitable[Principal | None]]
 Resources = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]]
+GivenPlane = Plane | aio.Plane | Callable[[], Plane | aio.Plane]
 
+GRACE = 2.5
 _ROUTES = {"": ("stream", "GET, POST"), "/reply": ("reply", "POST"), "/cancel": ("cancel", "POST")}
 
 
 class ExposedNetwork:
-    """An ASGI application. Unless it was given a plane, the server's lifespan opens one, or `open` does."""
+    """An ASGI application, for a server on asyncio or on Trio. Its requests are handled on Trio either way.
+
+    Unless it was given a plane, the server's lifespan opens one, or `open` does.
+    """
 
     def __init__(
         self,
@@ -35,39 +45,49 @@ class ExposedNetwork:
         endpoint_for: Callable[[Plane], Endpoint],
         auth: Auth | None,
         origins: Origins,
-        plane: Plane | Callable[[], Plane] | None,
+        plane: GivenPlane | None,
         resources: Resources | None,
     ) -> None:
         self.network = network
+        #: Inside the block of `open`, what that gave.
+        self.plane: Any = None
         self._endpoint_for = endpoint_for
         self._auth = auth
         self._origins = origins
-        self._plane = plane
+        self._given = plane
         self._resources = resources
-        self._endpoint = endpoint_for(plane) if isinstance(plane, Plane) else None
+        self._defaults: dict[str, Any] = {}
+        self._is_open = False
+        self._endpoint = None if plane is None or callable(plane) else endpoint_for(_on_trio(plane))
+
+    def configure(self, **options: Any) -> None:
+        """Set defaults for the options of `open`, whoever calls it. This is how `m4trix serve` passes on its own."""
+        self._check_may_open()
+        self._defaults = options
 
     @asynccontextmanager
-    async def open(self, **options: Any) -> AsyncIterator[Plane]:
+    async def open(self, **options: Any) -> AsyncIterator[Any]:
         """Open the resources and a plane, and serve from it in the block. Leaving drains it at once.
 
-        The options are those of `network.run`, such as `store`, `transport` and `recover`.
+        It gives a `Plane` on Trio, and an `aio.Plane` on asyncio. The options are those of `network.run`, and `grace`:
+        under an asyncio server, how many seconds runs get to end after SIGTERM or Ctrl-C.
         """
-        if self._plane is not None:
-            raise ArgumentError("This app has a plane already.")
-        async with AsyncExitStack() as stack:
-            manager = self._resources
-            if manager is not None and not isinstance(manager, AbstractAsyncContextManager):
-                manager = manager()
-            resources = None if manager is None else await stack.enter_async_context(manager)
-            self._plane = plane = await stack.enter_async_context(
-                self.network.run(**{"resources": resources or (), **options})
-            )
-            try:
-                self._endpoint = self._endpoint_for(plane)
-                yield plane
-                await plane.drain(0)
-            finally:
-                self._plane = None  # the endpoint stays, and answers that it is shutting down
+        self._check_may_open()
+        options = {**self._defaults, **options}
+        if not isinstance(grace := options.pop("grace", GRACE), int | float) or not grace >= 0:
+            raise ArgumentError(f"grace must be a number of seconds from 0, not {grace!r}.")
+        self._is_open = True
+        try:
+            if trio.lowlevel.in_trio_task():
+                async with self._open_on_trio(options) as self.plane:
+                    yield self.plane
+            else:
+                async with aio.enter_trio(self._open_on_trio(options)) as plane:
+                    self.plane = aio.Plane(plane)
+                    async with after_stop_signal(partial(self.plane.drain, grace)):
+                        yield self.plane
+        finally:
+            self.plane, self._is_open = None, False  # the endpoint stays, and answers that it is shutting down
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve one ASGI connection, or the lifespan."""
@@ -75,18 +95,51 @@ class ExposedNetwork:
             await self._lifespan(receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
-        else:
-            exchange = Exchange(scope, receive, send, self.network.max_event_bytes)
-            try:
-                await self._handle(exchange)
-            except ClientDisconnect:
-                pass
-            except Exception as error:
-                if (refusal := refusal_for(error)) is None or isinstance(error, StoreError):
-                    log_error(self.network, "A request failed.", error)
-                if not exchange.begun:
-                    refusal = refusal or Refusal(500, "internal_error")
-                    await exchange.respond(refusal.status, refusal.body, refusal.headers)
+        elif trio.lowlevel.in_trio_task():
+            await self._serve(scope, receive, send)
+        elif self._given is None:
+            await aio.call_trio(self._serve, scope, *_from_trio(receive, send))
+        else:  # that plane is not ours to drain, but the server cannot stop while a stream is open
+            stop = trio.CancelScope()
+            with on_stop_signal(partial(asyncio.get_running_loop().call_later, GRACE, stop.cancel)):
+                await aio.call_trio(self._serve, scope, *_from_trio(receive, send), stop)
+
+    def _check_may_open(self) -> None:
+        if self._given is not None:
+            raise ArgumentError(
+                "This app was given a plane, so it cannot open one with a store or other options. Leave out plane=, "
+                "and take the plane from `async with app.open() as plane`."
+            )
+        if self._is_open:
+            raise ArgumentError("This app has a plane already.")
+
+    @asynccontextmanager
+    async def _open_on_trio(self, options: dict[str, Any]) -> AsyncIterator[Plane]:
+        manager = self._resources or nullcontext()
+        async with (
+            manager if isinstance(manager, AbstractAsyncContextManager) else manager() as resources,
+            self.network.run(**{"resources": resources or (), **options}) as plane,
+        ):
+            self._endpoint = self._endpoint_for(plane)
+            yield plane
+            await plane.drain(0)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, stop: trio.CancelScope | None = None) -> None:
+        exchange = Exchange(scope, receive, send, self.network.max_event_bytes)
+        try:
+            with stop or nullcontext():
+                return await self._handle(exchange)
+            if not exchange.begun:
+                raise Refusal(503, "shutting_down", {"retry-after": "1"})
+            await exchange.write(b"", last=True)  # a client resumes a stream that just stops
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if (refusal := refusal_for(error)) is None or isinstance(error, StoreError):
+                log_error(self.network, "A request failed.", error)
+            if not exchange.begun:
+                refusal = refusal or Refusal(500, "internal_error")
+                await exchange.respond(refusal.status, refusal.body, refusal.headers)
 
     async def _handle(self, exchange: Exchange) -> None:
         request = exchange.request
@@ -109,8 +162,8 @@ class ExposedNetwork:
         await getattr(self._current_endpoint(), action)(exchange, principal)
 
     def _current_endpoint(self) -> Endpoint:
-        if callable(self._plane):
-            plane = self._plane()
+        if callable(self._given):
+            plane = _on_trio(self._given())
             if self._endpoint is None or self._endpoint.plane is not plane:
                 self._endpoint = self._endpoint_for(plane)
         if self._endpoint is None:
@@ -123,7 +176,7 @@ class ExposedNetwork:
         await receive()
         async with AsyncExitStack() as stack:
             try:
-                if self._plane is None:
+                if self._given is None and not self._is_open:
                     await stack.enter_async_context(self.open())
             except Exception as error:
                 await send({"type": "lifespan.startup.failed", "message": f"{type(error).__name__}: {error}"})
@@ -131,6 +184,15 @@ class ExposedNetwork:
             await send({"type": "lifespan.startup.complete"})
             await receive()
         await send({"type": "lifespan.shutdown.complete"})
+
+
+def _from_trio(receive: Receive, send: Send) -> tuple[Receive, Send]:
+    """An asyncio server's two functions, in a form that a Trio task can await."""
+    return lambda: aio.call(receive), lambda message: aio.call(send, message)
+
+
+def _on_trio(plane: Plane | aio.Plane) -> Plane:
+    return plane.trio if isinstance(plane, aio.Plane) else plane
 
 
 def log_error(network: AgentNetwork, message: str, error: Exception) -> None:

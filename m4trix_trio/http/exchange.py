@@ -8,7 +8,9 @@ import trio
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
-from .refusals import Refusal
+from m4trix_trio import Issue
+
+from .refusals import Refusal, invalid
 
 
 def query_bytes(request: Request, name: str) -> bytes:
@@ -34,7 +36,10 @@ class Exchange:
         length = self.request.headers.get("content-length", "")
         if length.isdecimal() and float(length) > self._max_bytes:
             raise self._too_large()
-        return await self.request.body()
+        body = await self.request.body()
+        if length.isdecimal() and length.strip("0") and not body:  # uvicorn on httptools drops that of an upgrade
+            raise invalid([Issue("$", "Expected the body that Content-Length announces. Send no Upgrade header")])
+        return body
 
     def parameter(self, name: str) -> bytes:
         if len(value := query_bytes(self.request, name)) > self._max_bytes:

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 from ..agents.resources import ResourceOptions, Resources
 from ..core import checks
 from ..core.codec import MAX_EVENT_BYTES
 from ..core.errors import ArgumentError, NetworkWiringError
+from ..core.hosting import require_trio
 from ..core.limits import LimitOptions, Limits
 from ..core.terminal import TerminalEvent
 from ..folds.cache import FoldCacheOptions
@@ -32,10 +33,36 @@ from .options import NetworkOptions, OnAgentError, OnBusy, checked_on_busy, chec
 from .plane import Plane
 from .services import Services
 
+T = TypeVar("T")
+
 MAX_LEASE = 86_400
 
 #: `explore` sets this, so that a network at module level does not carry history from one schedule to the next.
 DEFAULT_STORES: ContextVar["dict[AgentNetwork, Store] | None"] = ContextVar("default_stores", default=None)
+
+
+class PlaneOptions(LimitOptions, total=False):
+    """The keywords of `network.run`, beside the limits."""
+
+    capacity: float
+    store: Store | AbstractAsyncContextManager[Store] | None
+    transport: Transport | AbstractAsyncContextManager[Transport] | None
+    resources: ResourceOptions
+    recover: bool
+    lease: float
+
+
+def _block_of(given: Any, method: str, check: Callable[[Any], T]) -> AbstractAsyncContextManager[T]:
+    """What is open already has the method, and is checked at once. Anything else is checked once it is entered."""
+    if hasattr(given, method) or not isinstance(given, AbstractAsyncContextManager):
+        return nullcontext(check(given))
+
+    @asynccontextmanager
+    async def entered() -> AsyncIterator[T]:
+        async with given as value:
+            yield check(value)
+
+    return entered()
 
 
 class AgentNetwork:
@@ -110,8 +137,8 @@ class AgentNetwork:
         self,
         *,
         capacity: float = 16,
-        store: Store | None = None,
-        transport: Transport | None = None,
+        store: Store | AbstractAsyncContextManager[Store] | None = None,
+        transport: Transport | AbstractAsyncContextManager[Transport] | None = None,
         resources: ResourceOptions = (),
         recover: bool = False,
         lease: float = 10.0,
@@ -120,39 +147,50 @@ class AgentNetwork:
         """Open a plane. Leaving the block waits for its runs; an exception or a cancellation cancels them.
 
         `capacity` is the size of each mailbox. The store, the transport and the limits override the network's.
+        Given what `open_sqlite_store` and its like return, the plane opens that and closes it.
 
         With `recover`, the plane finishes the network's runs whose owner is gone, which repeats the side effects of
         interrupted invocations. Its own runs may be taken once it has not been heard from for `lease` seconds.
         """
         options = self._options
         plane_limits = options.limits.override(limits)
-        plane_store = self.store if store is None else checked_store(store)
-        plane_transport = options.transport if transport is None else checked_transport(transport)
         plane_resources = Resources(resources)
         checks.count("capacity", capacity)
-        if options.name is None and getattr(plane_transport, "needs_name", False):
-            raise ArgumentError("Other networks may share this transport, so give AgentNetwork.setup a name=.")
         if not checks.amount("lease", lease) <= MAX_LEASE:
             raise checks.refuse("lease", f"at most {MAX_LEASE:,} seconds", lease)
-        if checks.instance("recover", recover, bool):
-            if options.name is None:
-                raise ArgumentError("A plane recovers the runs of its own network, so give AgentNetwork.setup a name=.")
-            if getattr(plane_store, "ledger", None) is None:
+        if checks.instance("recover", recover, bool) and options.name is None:
+            raise ArgumentError("A plane recovers the runs of its own network, so give AgentNetwork.setup a name=.")
+
+        def usable_store(given: Store | None) -> Store:
+            chosen = self.store if given is None else checked_store(given)
+            if recover and getattr(chosen, "ledger", None) is None:
                 raise ArgumentError("recover=True needs a store from open_sqlite_store or open_postgres_store.")
+            return chosen
+
+        def usable_transport(given: Transport | None) -> Transport | None:
+            chosen = options.transport if given is None else checked_transport(given)
+            if options.name is None and getattr(chosen, "needs_name", False):
+                raise ArgumentError("Other networks may share this transport, so give AgentNetwork.setup a name=.")
+            return chosen
+
+        store_block = _block_of(store, "append", usable_store)
+        transport_block = _block_of(transport, "publish", usable_transport)
 
         @asynccontextmanager
         async def opened() -> AsyncIterator[Plane]:
-            services = Services(
-                options,
-                self._routes,
-                self._caps,
-                capacity=capacity,
-                store=plane_store,
-                transport=plane_transport,
-                resources=plane_resources,
-            )
-            async with open_plane(services, plane_limits, lease if recover else None) as plane:
-                yield plane
+            require_trio("network.run()", "aio.open(network)")
+            async with store_block as plane_store, transport_block as plane_transport:
+                services = Services(
+                    options,
+                    self._routes,
+                    self._caps,
+                    capacity=capacity,
+                    store=plane_store,
+                    transport=plane_transport,
+                    resources=plane_resources,
+                )
+                async with open_plane(services, plane_limits, lease if recover else None) as plane:
+                    yield plane
 
         return opened()
 

@@ -1,0 +1,24 @@
+"""Networks in asyncio programs, and asyncio libraries in agents.
+
+What you hand to the library runs on Trio. This package only carries calls between the two, and is built from the
+public names alone.
+"""
+
+from .calls import call, call_trio, enter_trio
+from .wrappers import Bridge, EventReader, EventStream, Feed, History, Plane, Run, Session, Store, open
+
+__all__ = [
+    "Bridge",
+    "EventReader",
+    "EventStream",
+    "Feed",
+    "History",
+    "Plane",
+    "Run",
+    "Session",
+    "Store",
+    "call",
+    "call_trio",
+    "enter_trio",
+    "open",
+]

@@ -1,0 +1,43 @@
+"""Errors for code that mixes Trio and asyncio without `m4trix_trio.aio`. Their own errors name no remedy."""
+
+import sys
+
+import trio
+
+from .errors import InvocationError
+
+#: How an asyncio library fails on Trio: it finds no loop or no task, or Trio is handed one of its futures.
+_ASYNCIO_ON_TRIO = (
+    "no running event loop",
+    "There is no current event loop",
+    "inside a task",
+    "unrecognized yield message",
+)
+
+
+def require_trio(what: str, instead: str) -> None:
+    """Refuse a call of the Trio API from an asyncio task."""
+    if not trio.lowlevel.in_trio_task() and "asyncio" in sys.modules:
+        raise InvocationError(f"{what} runs on Trio. In asyncio code, use {instead}, from m4trix_trio.aio.")
+
+
+def explained(error: Exception) -> Exception:
+    """The error itself, or a clearer one if user code on Trio has awaited an asyncio library."""
+    if isinstance(error, InvocationError) or not _is_asyncio_on_trio(error, set()):
+        return error
+    clearer = InvocationError(
+        "An asyncio library was awaited on Trio, where agents, tools and hooks run. "
+        "Await it through m4trix_trio.aio instead: await aio.call(function, *arguments)."
+    )
+    clearer.__cause__ = error
+    return clearer
+
+
+def _is_asyncio_on_trio(error: BaseException | None, seen: set[int]) -> bool:
+    if error is None or id(error) in seen or isinstance(error, InvocationError):
+        return False
+    seen.add(id(error))
+    if type(error) in (RuntimeError, TypeError) and any(sign in str(error) for sign in _ASYNCIO_ON_TRIO):
+        return True
+    inner = error.exceptions if isinstance(error, BaseExceptionGroup) else (error.__cause__,)
+    return any(_is_asyncio_on_trio(each, seen) for each in inner)
