@@ -22,6 +22,7 @@ MODULES = {
     "m4trix_trio.strategies": "m4trix_trio.folds.strategies",
     "m4trix_trio.stores": "m4trix_trio.stores",
     "m4trix_trio.transports": "m4trix_trio.transports",
+    "m4trix_trio.aio": "m4trix_trio.aio",
     "m4trix_trio.http": "m4trix_trio.http",
     "m4trix_trio.assistant": "m4trix_trio.assistant",
     "m4trix_trio.testing": "m4trix_trio.testing",
@@ -31,7 +32,7 @@ MODULES = {
 #: Classes that users are handed and never call, so the page leaves out their constructors.
 HANDED_OUT = {
     *("AgentNetwork", "Binding", "Bridge", "Channel", "ExposedNetwork", "Feed", "Fold", "History", "NetworkSetup"),
-    *("Plane", "Run", "Session", "SqlStore", "Toolbox", "ToolContext"),
+    *("Plane", "Run", "Session", "SqlStore", "Toolbox", "ToolContext", "EventStream"),
 }
 
 #: Members that only the package's other modules use.

@@ -119,14 +119,18 @@ class Run(_Wrapper[m.Run]):
 
     @property
     def id(self) -> str:
+        """The run's id."""
         return self.trio.id
 
     @property
     def context_id(self) -> str:
+        """The id of its conversation."""
+        """The run's id."""
         return self.trio.context_id
 
     @property
     def outcome(self) -> m.Outcome | None:
+        """How the run ended; None until its end is written."""
         return self.trio.outcome
 
 
@@ -154,6 +158,8 @@ class Session(_Wrapper[m.Session]):
 
     @property
     def context_id(self) -> str:
+        """The id of its conversation."""
+        """The run's id."""
         return self.trio.context_id
 
 
@@ -178,6 +184,7 @@ class Feed(_Iterator[m.Feed, list[m.WireEvent]]):
         self.start_id = inner.start_id
 
     def ready(self) -> list[m.WireEvent]:
+        """Take what is ready, which may be nothing."""
         return self._kept.pop() if self._kept else self.trio.ready()
 
 
@@ -188,12 +195,15 @@ class Bridge(_Wrapper[m.Bridge]):
     start = _entered(m.Bridge.start, Feed)
 
     def follow(self, run: Run, *, after: str | None = None) -> AbstractAsyncContextManager[Feed]:
+        """Read a run's stored events on the channel, then its live ones."""
         return _enter(self.trio.follow(run.trio, after=after), Feed)
 
     async def cancel(self, run: Run, reason: str) -> None:
+        """Cancel a run, and return once its plane has that."""
         await TrioCall(self._method("cancel"), run.trio, reason).result()
 
     async def publish(self, run: Run, data: object) -> None:
+        """Publish one of the inbound events into a run."""
         await TrioCall(self._method("publish"), run.trio, data).result()
 
 
@@ -221,10 +231,12 @@ class Plane(_Wrapper[m.Plane]):
 
     @property
     def store(self) -> Store:
+        """Where this plane keeps history."""
         return Store(self.trio.store)
 
     @property
     def run_limits(self) -> m.Limits:
+        """The limits of a run that overrides none."""
         return self.trio.run_limits
 
 

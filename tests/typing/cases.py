@@ -7,6 +7,7 @@ import pydantic
 
 from m4trix_trio import (
     AgentFactory,
+    AgentNetwork,
     Context,
     ContextFold,
     Envelope,
@@ -14,6 +15,7 @@ from m4trix_trio import (
     Plane,
     ToolContext,
     agent,
+    aio,
     event,
     tool,
 )
@@ -126,3 +128,22 @@ async def pager(ctx: Context[Names, Names]) -> None:
     assert_type(ctx.payload.rows, list[str])
     ctx.emit(Names(rows=["a"]))
     ctx.emit(Page[str](rows=["a"]))  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+
+
+async def length(text: str) -> int:
+    return len(text)
+
+
+async def from_asyncio(network: AgentNetwork) -> None:
+    assert_type(await aio.call(length, ""), int)
+    assert_type(await aio.call_trio(length, ""), int)
+    await aio.call(length, 1)  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+    aio.open(network, recover="yes")  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+    async with aio.open(network, max_events=5) as plane:
+        run = await plane.start(Question(""), context_id="c")
+        assert_type(run, aio.Run)
+        assert_type((await run.publish_and_await(Question(""), Yes | No)).payload, Yes | No)
+        assert_type((await run.wait()).result(Yes), Yes)
+        await plane.execute(Question(""), on_busy="wait")  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+        async with plane.stream(Question("")) as events:
+            assert_type(events.run, aio.Run)
