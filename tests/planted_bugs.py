@@ -110,9 +110,9 @@ BUGS = {
         "if deadline < self._deadline or deadline == math.inf:",
     ),
     "a replay repeats what is not yet delivered": (
-        "runtime/handle.py",
-        "place_of(event.event_id) <= live[1]",
-        "True",
+        "runtime/replay.py",
+        "self._delivered = live[1]",
+        "pass",
     ),
     "a page loses its cursor": ("stores/log.py", "limit + backward", "limit"),
     "recovery: a finished invocation runs again": (

@@ -274,7 +274,11 @@ class ContextExpiredError(M4trixError):
 
 
 class TooManyRunsError(M4trixError):
-    """A bridge has its `max_runs` runs already."""
+    """A bridge is at its `max_runs`, or if `per_user` is true, this user is at `max_runs_per_user`."""
+
+    def __init__(self, message: str, *, per_user: bool = False) -> None:
+        super().__init__(message)
+        self.per_user = per_user
 
 
 class AuthError(M4trixError):

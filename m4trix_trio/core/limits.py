@@ -31,6 +31,8 @@ class Limits:
     max_cost_usd: float = math.inf
     idle_timeout: float = 60.0
     max_duration: float = math.inf
+    #: The names of the limits that were set, even if to their defaults.
+    given: frozenset[str] = attrs.field(default=frozenset(), eq=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         checks.count("max_depth", self.max_depth, least=0)
@@ -48,4 +50,4 @@ class Limits:
         if unknown := options.keys() - known:
             others = f"The options are {beside} and the limits:" if beside else "The limits are"
             raise ArgumentError(f"There is no option {min(unknown)}. {others} {', '.join(known)}.")
-        return attrs.evolve(self, **options)
+        return attrs.evolve(self, **options, given=self.given.union(options))

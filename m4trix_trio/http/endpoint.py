@@ -2,31 +2,30 @@
 
 import inspect
 import secrets
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, Literal
 
 import attrs
 import msgspec
-import trio
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from m4trix_trio import (
     Bridge,
-    ContextBusyError,
-    DuplicateRunError,
     Feed,
     Issue,
     Plane,
     Principal,
     Run,
-    TooManyRunsError,
-    UnknownRunError,
 )
 
 from . import ids
+from .clients import client_of
 from .exchange import Exchange
+from .origins import refuse_prefetch
 from .refusals import Refusal, invalid
-from .sse import write_stream
+from .sse import end_unstarted, keep_alive, write_stream
 
 OnRequest = Callable[[Request, Any], Any]
 
@@ -40,70 +39,66 @@ class Endpoint:
     on_request: OnRequest | None
     names: Collection[str] | None
     heartbeat: float
-    run_options: Mapping[str, Any]
+    on_busy: Literal["parallel", "queue", "reject", "interrupt"]
     log: Callable[[str, Exception], None]
 
     async def stream(self, exchange: Exchange, principal: Principal | None) -> None:
         request = exchange.request
+        client = client_of(request) if principal is None else None
         if (last := ids.last_event(request)) is not None:
             async with exchange.while_connected():
-                await self._follow(exchange, await self._attach(last[0], last[1], principal), last[2])
+                run = await self._attach(last[0], last[1], principal)
+                async with self.bridge.follow(run, after=last[2], client=client) as feed:
+                    await write_stream(exchange, feed, self.names, self.heartbeat, self.log)
             return
-        is_post = request.method == "POST"
-        body = (await exchange.body() if is_post else exchange.parameter("payload")).strip() or b"{}"
-        context_id, run_id = await self._context_id(request, principal), None
+        if request.method == "POST":
+            body = (await exchange.body()).strip() or b"{}"
+        else:
+            refuse_prefetch(request)
+            body = exchange.parameter("payload").strip() or b"{}"
+        context_id = await self._context_id(request, principal)
         payload = await self._start_event(request, body)
+        start: Callable[..., AbstractAsyncContextManager[Feed]] = self.bridge.start
         if key := request.headers.get("idempotency-key"):
             context_id, run_id = await self.idempotency.ids(key, principal, context_id, body)
+            start = partial(self.bridge.start_once, run_id=run_id, cause=ids.fingerprint(key, body))
         elif context_id is None and principal is not None:
             context_id = secrets.token_hex(16)  # named, so that the in-memory store says if it drops the context
+        queued_as: tuple[str, str] | None = None
+
+        async def while_queued(context_id: str, run_id: str) -> None:
+            nonlocal queued_as
+            queued_as = context_id, run_id
+            await keep_alive(exchange, context_id, run_id, self.heartbeat)
+
         async with exchange.while_connected():
-            await self._start(exchange, payload, context_id, run_id, principal)
+            try:
+                async with start(
+                    payload,
+                    client=client,
+                    while_queued=while_queued,
+                    context_id=context_id,
+                    principal=principal,
+                    on_busy=self.on_busy,
+                ) as feed:
+                    queued_as = None
+                    await write_stream(exchange, feed, self.names, self.heartbeat, self.log)
+            except Exception as error:
+                if queued_as is not None and not isinstance(error, ClientDisconnect):
+                    await end_unstarted(exchange, *queued_as, error)
+                raise
 
     async def reply(self, exchange: Exchange, principal: Principal | None) -> None:
-        run = await self._named_run(exchange.request, principal)
-        await self.bridge.publish(run, await exchange.body())
-        await exchange.respond(202, b"{}", self._id_headers(run))
+        context_id, run_id = self._named_run(exchange.request)
+        await self.bridge.publish(await self._attach(context_id, run_id, principal), await exchange.body())
+        await exchange.respond(202, b"{}", ids.headers(context_id, run_id))
 
     async def cancel(self, exchange: Exchange, principal: Principal | None) -> None:
-        run = await self._named_run(exchange.request, principal)
-        await self.bridge.cancel(run, "client-cancel")
-        await exchange.respond(202, b"{}", self._id_headers(run))
-
-    async def _start(
-        self,
-        exchange: Exchange,
-        payload: object,
-        context_id: str | None,
-        run_id: str | None,
-        principal: Principal | None,
-    ) -> None:
-        options: dict[str, Any] = {
-            **self.run_options,
-            "context_id": context_id,
-            "run_id": run_id,
-            "principal": principal,
-        }
-        while True:
-            try:
-                async with self.bridge.start(payload, **options) as feed:
-                    return await self._write(exchange, feed)
-            except (DuplicateRunError, TooManyRunsError, ContextBusyError) as refusal:
-                if context_id is None or run_id is None:
-                    raise
-                try:
-                    return await self._follow(exchange, await self._attach(context_id, run_id, principal), None)
-                except UnknownRunError:
-                    if not isinstance(refusal, DuplicateRunError):
-                        raise refusal from None
-            await trio.sleep(0.05)  # the first request is still waiting for its turn, and may yet give up
-
-    async def _follow(self, exchange: Exchange, run: Run, after: str | None) -> None:
-        async with self.bridge.follow(run, after=after) as feed:
-            await self._write(exchange, feed)
-
-    async def _write(self, exchange: Exchange, feed: Feed) -> None:
-        await write_stream(exchange, feed, self.names, self.heartbeat, self.log)
+        context_id, run_id = self._named_run(exchange.request)
+        self._check_issued(context_id, principal)
+        if not self.bridge.cancel_queued(run_id, "client-cancel", context_id=context_id, principal=principal):
+            await self.bridge.cancel(await self._attach(context_id, run_id, principal), "client-cancel")
+        await exchange.respond(202, b"{}", ids.headers(context_id, run_id))
 
     async def _start_event(self, request: Request, body: bytes) -> object:
         if self.on_request is None:
@@ -131,7 +126,7 @@ class Endpoint:
             404, "context_not_found", message="Without a principal, only a context id from this server will do."
         )
 
-    async def _named_run(self, request: Request, principal: Principal | None) -> Run:
+    def _named_run(self, request: Request) -> tuple[str, str]:
         context_id, run_id = (
             ids.given_id(request, "x-context-id", "contextId"),
             ids.given_id(request, "x-run-id", "runId"),
@@ -140,12 +135,12 @@ class Endpoint:
             raise invalid(
                 [Issue("runId" if context_id else "contextId", "Expected the id that the stream's headers gave")]
             )
-        return await self._attach(context_id, run_id, principal)
+        return context_id, run_id
 
     async def _attach(self, context_id: str, run_id: str, principal: Principal | None) -> Run:
-        if principal is None and not ids.ISSUED.fullmatch(context_id):
-            raise Refusal(404, "run_not_found")
+        self._check_issued(context_id, principal)
         return await self.plane.attach(run_id, context_id=context_id, principal=principal)
 
-    def _id_headers(self, run: Run) -> dict[str, str]:
-        return {"x-context-id": ids.encoded(run.context_id), "x-run-id": ids.encoded(run.id)}
+    def _check_issued(self, context_id: str, principal: Principal | None) -> None:
+        if principal is None and not ids.ISSUED.fullmatch(context_id):
+            raise Refusal(404, "run_not_found")

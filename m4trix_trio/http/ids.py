@@ -6,8 +6,10 @@ import re
 import secrets
 import time
 from contextlib import suppress
+from decimal import Decimal
 from urllib.parse import quote, unquote
 
+import msgspec
 from starlette.requests import Request
 
 from m4trix_trio import ArgumentError, FencedError, Issue, Meta, Principal, StoredEvent
@@ -21,11 +23,17 @@ ISSUED = re.compile(r"[0-9a-f]{32}")
 
 MIN_ANONYMOUS_KEY = 16
 _SECRET = StoreKey("m4trix:http", "idempotency-secret")
+_read_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
+_write_sorted = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
 
 
 def encoded(id: str) -> str:
     """As JavaScript's `encodeURIComponent` does it."""
     return id if id.isascii() and id.replace("-", "").isalnum() else quote(id, safe="!*'()")
+
+
+def headers(context_id: str, run_id: str) -> dict[str, str]:
+    return {"x-context-id": encoded(context_id), "x-run-id": encoded(run_id)}
 
 
 def given_id(request: Request, header: str, parameter: str) -> str | None:
@@ -50,6 +58,13 @@ def last_event(request: Request) -> tuple[str, str, str] | None:
 
 def _decoded(header: str) -> str:
     return unquote(header.encode("latin-1").decode(), errors="strict")
+
+
+def fingerprint(key: str, body: bytes) -> str:
+    """The same for two requests with this key whose bodies differ only in spacing or the order of keys."""
+    with suppress(ValueError, ArithmeticError, RecursionError):  # a field that no event has can hold anything
+        body = _write_sorted(_read_exactly(body))
+    return "request:" + hmac.digest(key.encode(), body, "sha256").hex()[:32]
 
 
 class Idempotency:

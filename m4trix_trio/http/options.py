@@ -40,6 +40,7 @@ def expose(
     heartbeat: float = 15.0,
     reconnect_window: float = 30.0,
     max_runs: float = 10_000,
+    max_runs_per_user: float | None = None,
     **limits: Unpack[LimitOptions],
 ) -> ExposedNetwork:
     """Return an ASGI app where a request starts a run, and its response streams the run's events on `channel`.
@@ -60,21 +61,24 @@ def expose(
         raise ArgumentError(f"heartbeat must be a number of seconds above 0, or math.inf, not {heartbeat!r}.")
     bridging: dict[str, Any] = {"trigger_events": triggers, "inbound_events": inbound}
     bridging |= {"reconnect_window": reconnect_window, "max_runs": max_runs}
+    if max_runs_per_user is not None:
+        bridging["max_runs_per_user"] = max_runs_per_user
     network.check_bridge(name, **bridging)
+    bridging.setdefault("max_runs_per_user", max_runs if max_runs == math.inf else max(10, max_runs // 10))
     network.check_run_options(on_busy=on_busy, **limits)
     names = None if events is None else {each if isinstance(each, str) else event_name(each) for each in events}
 
     def endpoint_for(plane: Plane) -> Endpoint:
-        bounded = {"max_duration": MAX_DURATION} if plane.run_limits.max_duration == math.inf else {}
+        bounded = {} if "max_duration" in plane.run_limits.given else {"max_duration": MAX_DURATION}
         return Endpoint(
             plane=plane,
-            bridge=plane.bridge(name, **bridging),
+            bridge=plane.bridge(name, **{**bridging, **bounded, **limits}),
             idempotency=Idempotency(plane.store),
             trigger_events=triggers,
             on_request=on_request,
             names=names,
             heartbeat=heartbeat,
-            run_options={"on_busy": on_busy, **bounded, **limits},
+            on_busy=on_busy,
             log=partial(log_error, network),
         )
 

@@ -5,6 +5,7 @@ comes from a browser must show that its page is ours or is allowed. Other client
 """
 
 import ipaddress
+import re
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
@@ -13,6 +14,16 @@ from starlette.requests import Request
 from m4trix_trio import ArgumentError
 
 from .refusals import Refusal
+
+#: Many scripts call themselves Mozilla, as PowerShell does. A browser also names its engine, or says nothing more.
+_BROWSER = re.compile(r"Mozilla/[\d.]*$|Mozilla.*(Gecko|Trident|WebKit)")
+_PREFETCH_HEADERS = "sec-purpose", "purpose", "x-purpose", "x-moz"
+
+
+def refuse_prefetch(request: Request) -> None:
+    """A browser may fetch a link that its user never follows. It throws a refusal away, and asks again if they do."""
+    if any(request.headers.get(name, "").lower().startswith(("prefetch", "preview")) for name in _PREFETCH_HEADERS):
+        raise Refusal(403, "prefetch_refused", {"cache-control": "no-store"})
 
 
 def origin_of(url: str) -> str:
@@ -28,6 +39,23 @@ def _is_local(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost") or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+def _is_proxied(request: Request, host: str) -> bool:
+    """Whether a reverse proxy sent this request on. A page could add `X-Forwarded-For` itself, so that is not enough.
+
+    A page cannot change `Host` or `Connection`. A browser that connects directly names the server's own port, unless
+    a tunnel is in between, and always asks for keep-alive.
+    """
+    port, server_port = _port_in(host), (request.scope.get("server") or ["", None])[1]
+    if (port or "80") == str(server_port):
+        return False
+    is_kept_alive = request.headers.get("connection", "").lower() == "keep-alive"
+    return not is_kept_alive or (not port and "x-forwarded-for" in request.headers)
+
+
+def _port_in(host: str) -> str:
+    return host.rpartition("]")[2].partition(":")[2]
 
 
 class Origins:
@@ -59,10 +87,14 @@ class Origins:
         # A browser sends this header only over HTTPS or to localhost, and no page can change it.
         if (site := request.headers.get("sec-fetch-site")) is not None:
             return site in ("same-origin", "none")
-        is_browser, host = request.headers.get("user-agent", "").startswith("Mozilla"), request.headers.get("host", "")
+        is_browser = _BROWSER.match(request.headers.get("user-agent", "")) is not None
         if origin is None:
             return not is_browser
+        page_host, host = origin.partition("://")[2], request.headers.get("host", "").lower()
+        if _is_proxied(request, host):
+            # nginx's `$host` leaves the port out. Cookies go to every port of a host in any case.
+            return bool(host) and host in (page_host, page_host.removesuffix(f":{_port_in(page_host)}"))
         # Another site can point its own name at 127.0.0.1, and so become the same origin as a local server.
         server = (request.scope.get("server") or [""])[0]
         is_rebound = is_browser and _is_local(server) and not _is_local(urlsplit(origin).hostname or "")
-        return origin.partition("://")[2] == host.lower() and not is_rebound
+        return page_host == host and not is_rebound

@@ -8,6 +8,7 @@ from m4trix_trio import (
     AuthError,
     ContextBusyError,
     ContextExpiredError,
+    DuplicateRunError,
     EventValidationError,
     Issue,
     PlaneClosedError,
@@ -40,6 +41,7 @@ _KNOWN: dict[type[Exception], tuple[int, str]] = {
     RunEndedError: (409, "run_ended"),
     RunLimitExceededError: (409, "run_ended"),
     ContextExpiredError: (410, "context_expired"),
+    DuplicateRunError: (422, "idempotency_key_reused"),
     TooManyRunsError: (503, "too_many_runs"),
     RunHandedOverError: (503, "run_handed_over"),
     TransportError: (503, "transport_unavailable"),
@@ -50,9 +52,11 @@ _KNOWN: dict[type[Exception], tuple[int, str]] = {
 
 
 def invalid(issues: Iterable[Issue]) -> Refusal:
-    return Refusal(
-        400, "invalid_request", issues=[{"path": each.path, "message": each.public_message} for each in issues]
-    )
+    """A path is spelt as in TypeScript: `rows[2].name`, and the empty string for the whole body."""
+    listed = [
+        {"path": each.path.removeprefix("$").removeprefix("."), "message": each.public_message} for each in issues
+    ]
+    return Refusal(400, "invalid_request", issues=listed)
 
 
 def refusal_for(error: Exception) -> Refusal | None:
@@ -63,6 +67,8 @@ def refusal_for(error: Exception) -> Refusal | None:
         return Refusal(error.status, "unauthorized" if error.status == 401 else "forbidden", message=str(error))
     if isinstance(error, EventValidationError) and error.issues:
         return invalid(error.issues)
+    if isinstance(error, TooManyRunsError) and error.per_user:
+        return Refusal(429, "too_many_requests", {"retry-after": "1"})
     for kind, (status, name) in _KNOWN.items():
         if isinstance(error, kind):
             return Refusal(status, name, {"retry-after": "1"} if status == 503 else None)

@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable, Collection
 
 import trio
+from starlette.requests import ClientDisconnect
 
 from m4trix_trio import (
     Feed,
     Meta,
     PlaneClosedError,
+    RunCancelledError,
     RunHandedOverError,
     RunUnavailableError,
     StoredEvent,
@@ -21,8 +23,12 @@ from m4trix_trio import (
 )
 
 from .exchange import Exchange
-from .ids import encoded
+from .ids import encoded, headers
+from .refusals import refusal_for
 
+#: A client that cannot take a heartbeat in this many seconds loses its place in line.
+QUEUED_WRITE_SECONDS = 5
+_PING = b": ping\n\n"
 _HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _FAILURES = {
     "run-unavailable": ("RunUnavailableError", "The run has no end, and no server that is running it answers."),
@@ -40,7 +46,8 @@ async def write_stream(
     """`names` keeps only those events, beside the runtime's own."""
     context_id, run_id = encoded(feed.run.context_id), encoded(feed.run.id)
     prefix = f"id: {context_id}/{run_id}/".encode()
-    await exchange.begin(200, {**_HEADERS, "x-context-id": context_id, "x-run-id": run_id})
+    if not exchange.begun:
+        await exchange.begin(200, {**_HEADERS, "x-context-id": context_id, "x-run-id": run_id})
     frames = [] if feed.start_id is None else [b"%s%s\n\n" % (prefix, encoded(feed.start_id).encode())]
     batch, due = feed.ready(), trio.current_time()
     while True:
@@ -50,14 +57,13 @@ async def write_stream(
                 frames.append(b"%sevent: %s\ndata: %s\n\n" % (id_line, event.name.encode(), event.json))
         last = bool(batch) and batch[-1].ends_run
         if frames or trio.current_time() >= due:
-            await exchange.write(b"".join(frames) or b": ping\n\n", last=last)
+            await exchange.write(b"".join(frames) or _PING, last=last)
             frames, due = [], trio.current_time() + heartbeat
         if last:
             return
         if not (batch := feed.ready()):
             try:
-                with trio.move_on_at(due):
-                    batch = await anext(feed)
+                batch = await feed.next_within(due - trio.current_time())
             except (PlaneClosedError, RunHandedOverError, TransportError):
                 # The run goes on elsewhere, and a client comes back when a stream just stops.
                 await exchange.write(b"", last=True)
@@ -69,9 +75,40 @@ async def write_stream(
                 batch = [_failure(feed, "stream-error")]
 
 
+async def keep_alive(exchange: Exchange, context_id: str, run_id: str, heartbeat: float) -> None:
+    """Send the headers of a run that is waiting for its turn, and then heartbeats until this is cancelled."""
+    data = b""
+    while True:
+        # The stream goes on after the cancellation, so that must not cut a write short.
+        with trio.CancelScope(relative_deadline=QUEUED_WRITE_SECONDS, shield=True) as writing:
+            if not exchange.begun:
+                await exchange.begin(200, _HEADERS | headers(context_id, run_id))
+            await exchange.write(data, last=False)
+        if writing.cancelled_caught:
+            raise ClientDisconnect
+        await trio.sleep(heartbeat)
+        data = _PING
+
+
+async def end_unstarted(exchange: Exchange, context_id: str, run_id: str, error: Exception) -> None:
+    """End the stream of a run that left the line without starting. It is too late to say so with a status."""
+    if isinstance(error, RunCancelledError):
+        event = _unstored(context_id, run_id, "m4trix:run.cancelled", {"reason": error.outcome.reason})
+    else:
+        why = refusal.error if (refusal := refusal_for(error)) else "internal_error"
+        details = {"name": "RunNotStartedError", "message": f"The run did not start: {why}.", "kind": "not-started"}
+        event = _unstored(context_id, run_id, "m4trix:run.failed", {"error": details})
+    await exchange.write(b"event: %s\ndata: %s\n\n" % (event.name.encode(), event.json), last=True)
+
+
 def _failure(feed: Feed, kind: str) -> WireEvent:
-    """It is not stored, so it has no id, and the run itself may well go on."""
-    meta = Meta(feed.run.id, feed.run.context_id, secrets.token_hex(16), time.time_ns() // 1_000_000, 0)
+    """The run itself may well go on."""
     name, message = _FAILURES[kind]
-    event = StoredEvent.of("m4trix:run.failed", meta, {"error": {"name": name, "message": message, "kind": kind}})
-    return WireEvent(event.name, None, event.to_wire())
+    payload = {"error": {"name": name, "message": message, "kind": kind}}
+    return _unstored(feed.run.context_id, feed.run.id, "m4trix:run.failed", payload)
+
+
+def _unstored(context_id: str, run_id: str, name: str, payload: object) -> WireEvent:
+    """An ending of the stream's own. It is not in history, so it has no id."""
+    meta = Meta(run_id, context_id, secrets.token_hex(16), time.time_ns() // 1_000_000, 0)
+    return WireEvent(name, None, StoredEvent.of(name, meta, payload).to_wire())

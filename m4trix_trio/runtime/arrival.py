@@ -1,12 +1,14 @@
 """From a call of `execute`, `start` or `stream` to a run that may admit its start event."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 import trio
 
 from ..core import checks
 from ..core.limits import Limits
+from ..core.scheduling import ungrouped
 from ..stores.interface import duplicate_run
 from ..wiring.setup import MAIN
 from . import endings
@@ -15,10 +17,19 @@ from .holder import HeldRun
 from .options import OnBusy, checked_on_busy
 from .services import Services
 
+#: Called with the context's id and the run's if a run has to wait for its turn, and cancelled when the wait is over.
+WhileQueued = Callable[[str, str], Awaitable[object]]
+
 
 @trio.lowlevel.enable_ki_protection
 async def arrive(
-    services: Services, limits: Limits, payload: object, given: Mapping[str, Any], fence: Fence | None
+    services: Services,
+    limits: Limits,
+    payload: object,
+    given: Mapping[str, Any],
+    fence: Fence | None,
+    while_queued: WhileQueued | None = None,
+    cause: str | None = None,
 ) -> HeldRun:
     """Check everything, and wait for the run's turn. The caller must then have the run held.
 
@@ -36,10 +47,11 @@ async def arrive(
     services.registry.check_open()
 
     run = HeldRun(services, context_id, run_id, principal, limits, start, fence)
+    run.cause = cause
     try:
         if services.keeper is not None and fence is None:
             services.keeper.enrol(run)
-        await _line_up(run, on_busy, start[0].durable)
+        await _line_up(run, on_busy, start[0].durable, while_queued)
     except BaseException:
         run.end(endings.cancelled("caller-cancelled"))
         await run.finish()
@@ -50,7 +62,7 @@ async def arrive(
     return run
 
 
-async def _line_up(run: HeldRun, on_busy: OnBusy, durable_start: bool) -> None:
+async def _line_up(run: HeldRun, on_busy: OnBusy, durable_start: bool, while_queued: WhileQueued | None) -> None:
     registry, named = run.services.registry, run.id is not run.token
     if run.id_is_used:
         raise duplicate_run(run.key, run.id)
@@ -65,7 +77,18 @@ async def _line_up(run: HeldRun, on_busy: OnBusy, durable_start: bool) -> None:
     if writer is not None and (must_wait or not durable_start):
         await writer.check_unused()
     if must_wait:
-        await registry.take_turn(run, on_busy)
+        async with calling(while_queued, run) if while_queued and run.rules.ending is None else nullcontext():
+            await registry.take_turn(run, on_busy)
+
+
+@asynccontextmanager
+async def calling(while_queued: WhileQueued, run: HeldRun) -> AsyncIterator[None]:
+    """Run `while_queued` beside the block."""
+    with ungrouped:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(while_queued, run.key.context_id, run.id)
+            yield
+            nursery.cancel_scope.cancel()
 
 
 async def raise_for_false_start(run: HeldRun) -> None:

@@ -7,9 +7,10 @@ ids always come from the proxy's own code.
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
-from typing import Any, TypedDict, Unpack
+from collections.abc import AsyncIterator, Hashable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from functools import partial
+from typing import Any, Unpack
 
 import msgspec
 import trio
@@ -19,6 +20,8 @@ from ..core.codec import Codec
 from ..core.errors import (
     ArgumentError,
     ChannelError,
+    ContextBusyError,
+    DuplicateRunError,
     EventValidationError,
     Issue,
     RefusalReason,
@@ -26,20 +29,28 @@ from ..core.errors import (
     UnknownRunError,
 )
 from ..core.events import listed, outside_spec, own_spec
-from ..core.limits import Limits
+from ..core.limits import LimitOptions, Limits
+from ..core.principal import Principal
+from ..stores import StoreKey
 from ..wiring.routes import Route, Routes
 from ..wiring.setup import MAIN, Channel
 from . import endings
-from .arrival import arrive, raise_for_false_start
+from .arrival import WhileQueued, arrive, calling, raise_for_false_start
+from .bad_fields import add_other_issues
 from .feed import Feed, Tether
-from .handle import Run
+from .handle import Run, attach
+from .holder import HeldRun
 from .options import RunOptions
-from .readers import Reader
+from .quota import Quota
 from .services import Services
+from .stream import PacingReader
+
+#: `ctx.flush` stops waiting for a feed that has taken nothing for this many seconds.
+STALL_SECONDS = 30.0
 
 
 class _Inbound(msgspec.Struct, rename="camel"):
-    name: str
+    name: Any = None
     payload: Any = {}
     correlation_id: str | None = None
 
@@ -58,8 +69,26 @@ def _invalid(path: str, message: str, reason: RefusalReason = "invalid-payload")
     return EventValidationError(f"The message is not valid at {issue}.", reason=reason, issues=[issue])
 
 
-class BridgeOptions(TypedDict, total=False):
-    """The keywords of `plane.bridge`."""
+def _parse(codec: Codec, data: object, max_bytes: float = math.inf) -> Any:
+    try:
+        return codec.parse(data, max_bytes)
+    except EventValidationError as error:
+        if not isinstance(data, _JSON) or len(data) <= max_bytes:
+            add_other_issues(error, codec.type, data)
+        raise
+
+
+def _user(principal: Principal | None, client: str | None, context_id: str | None) -> Hashable:
+    return (StoreKey.namespace_of(principal),) if principal is not None else client or context_id
+
+
+def _check_same_cause(run_id: str, first: str | None, repeat: str) -> None:
+    if first not in (None, repeat):
+        raise DuplicateRunError(f"Run {run_id!r} was started by a different request. Give this one another run id.")
+
+
+class BridgeOptions(LimitOptions, total=False):
+    """The keywords of `plane.bridge`, beside the limits of the runs that it starts."""
 
     #: The events that may start a run.
     trigger_events: Iterable[type]
@@ -67,8 +96,11 @@ class BridgeOptions(TypedDict, total=False):
     inbound_events: Iterable[type]
     #: A run that it started is cancelled with "client-abort" after this long with no reader. By default 30 s.
     reconnect_window: float
-    #: Past this many of its runs, live or in line, `start` raises `TooManyRunsError`.
+    #: Past this many of its runs, live or in line, `start` raises `TooManyRunsError`. So does `follow`, past
+    #: this many feeds of its own.
     max_runs: float
+    #: The same for each user: a principal, or else a `client`, or else an anonymous context.
+    max_runs_per_user: float
 
 
 class BridgePlan:
@@ -83,6 +115,8 @@ class BridgePlan:
         inbound_events: Iterable[type] | None = None,
         reconnect_window: float = 30.0,
         max_runs: float = math.inf,
+        max_runs_per_user: float = math.inf,
+        **limits: Unpack[LimitOptions],
     ) -> None:
         if not channel.proxies:
             raise ChannelError(f'Channel "{channel.name}" has no proxy. Declare one with .proxy() to bridge it.')
@@ -101,6 +135,11 @@ class BridgePlan:
                 raise ArgumentError(f'"{name}" is transient, so a run that it starts could not be resumed.')
         self.window = checks.amount("reconnect_window", reconnect_window, zero=True)
         self.max_runs = checks.count("max_runs", max_runs)
+        self.max_runs_per_user = checks.count("max_runs_per_user", max_runs_per_user)
+        Limits().override(
+            limits, beside="trigger_events, inbound_events, reconnect_window, max_runs, max_runs_per_user"
+        )
+        self.limits = limits
 
 
 class Bridge:
@@ -109,58 +148,115 @@ class Bridge:
     def __init__(self, services: Services, nursery: trio.Nursery, limits: Limits, plan: BridgePlan) -> None:
         self._services = services
         self._nursery = nursery
-        self._limits = limits
+        self._limits = limits.override(plan.limits)
         self._plan = plan
-        self._runs = 0
+        self._runs = Quota("live runs", plan.max_runs, plan.max_runs_per_user)
+        # Counted apart from the runs, so that a client can come back to its run when no more may start.
+        self._followers = Quota("resumed streams", plan.max_runs, plan.max_runs_per_user)
 
     def decode_trigger(self, data: object) -> Any:
         """Return the start event in the data: the payload if there is one trigger event, and else `{name, payload}`."""
         if len(self._plan.triggers) == 1:
-            return next(iter(self._plan.triggers.values())).codec.parse(data, self._services.options.max_event_bytes)
+            return _parse(next(iter(self._plan.triggers.values())).codec, data, self._services.options.max_event_bytes)
         return self._decode(data, self._plan.triggers)[0]
 
     @asynccontextmanager
-    async def start(self, payload: object, **options: Unpack[RunOptions]) -> AsyncIterator[Feed]:
-        """Start a run in the plane, and read its events on the channel from the very first.
+    async def start(
+        self,
+        payload: object,
+        *,
+        client: str | None = None,
+        while_queued: WhileQueued | None = None,
+        cause: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> AsyncIterator[Feed]:
+        """Start a run in the plane, and read its events on the channel from the very first. `ctx.flush` waits for it.
 
         Leaving the block does not cancel the run, unless nobody `follow`s it within the reconnect window.
+        `client` says who an anonymous user is. `while_queued(context_id, run_id)` runs while the run waits for its
+        turn, if it has to. `cause` becomes the causation id of the start event.
         """
         self._check_sends()
         if outside_spec(payload).name not in self._plan.triggers:
             raise ArgumentError(f"A {type(payload).__name__} is not among this bridge's trigger_events.")
-        if self._runs >= self._plan.max_runs:
-            raise TooManyRunsError(f"There are max_runs={self._plan.max_runs} live runs. Try again later.")
-        self._runs += 1
+        if cause is not None:
+            checks.identifier("cause", cause)
+        self._runs.acquire(user := _user(options.get("principal"), client, options.get("context_id")))
         try:
-            live = await arrive(self._services, self._limits, payload, options, None)
+            live = await arrive(self._services, self._limits, payload, options, None, while_queued, cause)
         except BaseException:
-            self._runs -= 1
+            self._runs.release(user)
             raise
-        reader = Reader(self._services.pacing_clock, self._plan.channel)
+        live.stream = reader = PacingReader(live, self._plan.channel, STALL_SECONDS)
         live.tether = Tether(live, self._plan.window, self._nursery)
-        live.put_in(self._nursery, self._count_out)
+        live.put_in(self._nursery, partial(self._runs.release, user))
         with live.followed_by(reader, holds=True):
             try:
                 if not await live.begun():
                     await raise_for_false_start(live)
             except BaseException:
-                if options.get("run_id") is None:  # nobody knows its id, so nobody could come back to it
+                if options.get("run_id") is None:  # its client has no event to resume after
                     live.end(endings.cancelled("client-abort"))
                 raise
             run = Run(self._services, live.key, live.id, live)
             yield Feed(run, reader, self._services.routes, f"{live.token}-1")
 
     @asynccontextmanager
-    async def follow(self, run: Run, *, after: str | None = None) -> AsyncIterator[Feed]:
+    async def start_once(
+        self,
+        payload: object,
+        *,
+        cause: str,
+        client: str | None = None,
+        while_queued: WhileQueued | None = None,
+        **options: Unpack[RunOptions],
+    ) -> AsyncIterator[Feed]:
+        """`start`, but if the context has used `run_id`, follow that run from its beginning.
+
+        `cause` identifies the request. Raises `DuplicateRunError` if the first run was started with another.
+        """
+        principal, context_id, run_id = options.get("principal"), options.get("context_id"), options.get("run_id")
+        if context_id is None or run_id is None:
+            raise ArgumentError("start_once needs context_id= and run_id=, since those identify a repeat.")
+        key, feed = StoreKey.of(context_id, principal), None
+        async with AsyncExitStack() as stack:
+            while feed is None:
+                try:
+                    starting = self.start(payload, client=client, while_queued=while_queued, cause=cause, **options)
+                    feed = await stack.enter_async_context(starting)
+                except (DuplicateRunError, TooManyRunsError, ContextBusyError) as refusal:
+                    if first := self._services.registry.find_waiting(key, run_id):
+                        _check_same_cause(run_id, first.cause, cause)
+                        await self._wait_with(first, _user(principal, client, context_id), while_queued)
+                    elif run := await self._first_run(key, run_id, cause):
+                        feed = await stack.enter_async_context(self.follow(run, client=client))
+                    elif isinstance(refusal, DuplicateRunError):
+                        await trio.sleep(0.05)  # the first request is between two steps of starting, or giving up
+                    else:
+                        raise
+            yield feed
+
+    @asynccontextmanager
+    async def follow(self, run: Run, *, after: str | None = None, client: str | None = None) -> AsyncIterator[Feed]:
         """Read a run's stored events on the channel, then its live ones. `after` is a `WireEvent.id`, or a `start_id`.
 
         Raises `UnknownRunError` if the run has no such stored event.
         """
         self._check_sends()
-        async with run._replay(self._plan.channel, after, for_bridge=True) as (reader, stored):
-            if not stored:
-                raise UnknownRunError(f"Run {run.id!r} has no stored event.")
-            yield Feed(run, reader, self._services.routes, stored[0].event_id if after is None else None)
+        namespace = run._where.key.namespace
+        user = _user(None, client, run.context_id) if namespace == StoreKey.namespace_of(None) else (namespace,)
+        with self._followers.held_by(user):
+            async with run._replay(self._plan.channel, after, for_bridge=True) as reader:
+                if after is None and reader.start_id is None:
+                    raise UnknownRunError(f"Run {run.id!r} has no stored event.")
+                yield Feed(run, reader, self._services.routes, reader.start_id)
+
+    def cancel_queued(self, run_id: str, reason: str, *, context_id: str, principal: Principal | None = None) -> bool:
+        """Cancel a run that is waiting for its turn in this plane, and return whether there was one."""
+        waiting = self._services.registry.find_waiting(StoreKey.of(context_id, principal), run_id)
+        if waiting is not None:
+            waiting.end(endings.cancelled(checks.encodable(reason)))
+        return waiting is not None
 
     async def cancel(self, run: Run, reason: str) -> None:
         """`Run.cancel`, but it returns once the run's plane has it, and raises if no plane does."""
@@ -182,7 +278,7 @@ class Bridge:
     def _decode(self, data: object, allowed: dict[str, Route]) -> tuple[Any, Route, str | None]:
         data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
         message = _INBOUND.parse(data, self._services.options.max_event_bytes)
-        if (route := allowed.get(message.name)) is None:
+        if not isinstance(message.name, str) or (route := allowed.get(message.name)) is None:
             names = listed(each.spec for each in allowed.values()) or "none, since no event may come in"
             raise _invalid("$.name", f"Expected one of: {names}", "undeclared")
         if isinstance(message.payload, _JSON):  # the codec would read it as JSON a second time
@@ -190,7 +286,7 @@ class Bridge:
         # The payload's own bytes, since a number that has been through a float may have lost digits.
         payload = bytes(_VERBATIM.decode(data).payload) if isinstance(data, _JSON) else message.payload
         try:
-            return route.codec.parse(payload), route, message.correlation_id
+            return _parse(route.codec, payload), route, message.correlation_id
         except EventValidationError as error:
             error.issues = [msgspec.structs.replace(issue, path=f"$.payload{issue.path[1:]}") for issue in error.issues]
             raise
@@ -199,5 +295,21 @@ class Bridge:
         if not self._plan.sends:
             raise ChannelError(f'Channel "{self._plan.channel}" has only inbound proxies, so nothing may read it.')
 
-    def _count_out(self) -> None:
-        self._runs -= 1
+    async def _wait_with(self, first: HeldRun, user: Hashable, while_queued: WhileQueued | None) -> None:
+        """Wait until a queued run starts, or its own caller gives up. If it is cancelled otherwise, raise that."""
+        with self._followers.held_by(user):
+            async with calling(while_queued, first) if while_queued else nullcontext():
+                if await first.begun():
+                    return
+        outcome = await first.finished()
+        if outcome.status == "cancelled" and outcome.reason != "caller-cancelled":
+            outcome.raise_for_status()
+
+    async def _first_run(self, key: StoreKey, run_id: str, cause: str) -> Run | None:
+        try:
+            run = await attach(self._services, key, run_id)
+        except UnknownRunError:
+            return None
+        if page := await run._where.read_page(limit=1):
+            _check_same_cause(run_id, page[0].stamp.causation_id, cause)
+        return run

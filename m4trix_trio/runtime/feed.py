@@ -14,6 +14,7 @@ from ..core.lifecycle import RUN_END_NAMES
 from ..wiring.routes import Routes
 from . import endings
 from .readers import Reader
+from .replay import Replay
 
 if TYPE_CHECKING:
     from .handle import Run
@@ -44,6 +45,7 @@ class Feed:
         #: The id of the run's start event, unless this feed resumes after an event.
         self.start_id = start_id
         self._reader = reader
+        self._replay = reader if isinstance(reader, Replay) else None
         self._specs = routes.specs
         self._ended = False
 
@@ -51,11 +53,21 @@ class Feed:
         """Take what is ready, which may be nothing."""
         return self._wired(self._reader.take())
 
+    async def next_within(self, seconds: float) -> list[WireEvent]:
+        """The next list, or an empty one if no live event comes in that time. A read of history is not cut off."""
+        if self._replay is not None:
+            await self._replay.fill()
+        with trio.move_on_after(max(seconds, 0)):
+            return await anext(self)
+        return []
+
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> list[WireEvent]:
         await trio.lowlevel.checkpoint()
+        if self._replay is not None:
+            await self._replay.fill()
         if batch := self.ready():
             return batch
         try:

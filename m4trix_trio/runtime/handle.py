@@ -13,10 +13,9 @@ from typing_extensions import TypeForm
 from ..agents.host import REPLY_TIMEOUT, Expectation
 from ..core import checks
 from ..core.codec import Draft
-from ..core.envelope import Envelope, StoredEvent, place_of
+from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ArgumentError, RunHandedOverError, RunUnavailableError, TransportError, UnknownRunError
 from ..core.events import outside_spec
-from ..core.lifecycle import RUN_END_NAMES
 from ..core.outcome import Outcome
 from ..stores import StoreKey
 from ..wiring.routes import Channels, Route
@@ -25,7 +24,7 @@ from . import door, endings
 from .holder import HeldRun
 from .locator import Locator
 from .readers import Reader
-from .replay import Replay, following
+from .replay import Replay
 from .replies import Request
 
 if TYPE_CHECKING:
@@ -147,7 +146,7 @@ class Run:
         `after` is an event of the run, or its id. Leaving the block does not cancel the run.
         """
         after = after.event_id if isinstance(after, Envelope | StoredEvent) else after
-        async with self._replay(self._services.routes.channel_name(channel), after) as (reader, _):
+        async with self._replay(self._services.routes.channel_name(channel), after) as reader:
             yield reader
 
     async def _publish(self, route: Route, draft: Draft, correlation_id: str | None) -> None:
@@ -168,11 +167,11 @@ class Run:
     @asynccontextmanager
     async def _replay(
         self, channel: str | None, after: str | None, *, for_bridge: bool = False
-    ) -> AsyncIterator[tuple[Replay, list[StoredEvent]]]:
-        """Gives the reader, and the run's whole history. For a bridge, `after` must be in that."""
+    ) -> AsyncIterator[Replay]:
+        """For a bridge, `after` must be a stored event."""
         if after is not None:
             checks.identifier("after", after)
-        reader = Replay(self._services.pacing_clock, channel)
+        reader = Replay(self._where, channel)
         async with AsyncExitStack() as stack:
             stack.callback(reader.leave)
             live, missing = None, None
@@ -184,29 +183,10 @@ class Run:
             except (RunUnavailableError, RunHandedOverError, TransportError, UnknownRunError) as error:
                 missing = error  # what is stored of it comes first
             await trio.lowlevel.checkpoint()
-            whole = stored = await self._where.read()
+            await reader.begin(after, live, stored_only=for_bridge)
             if live is None:
-                whole = stored = self._whole(stored)
                 reader.finish(None if self.outcome else missing)
-            if after is not None:
-                if for_bridge and all(event.event_id != after for event in stored):
-                    raise UnknownRunError(f"Run {self.id!r} has no stored event {after!r}.")
-                stored = following(stored, after, live and live[0])
-                if live and self._where.live and place_of(after) > self._where.live.seq + 1:
-                    raise ArgumentError(f"The run has no event {after!r} yet.")
-            if live is not None:
-                stored = [event for event in stored if place_of(event.event_id) <= live[1]]
-            reader.begin_with(stored, self._services.routes, place_of(after or ""))
-            yield reader, whole
-
-    def _whole(self, stored: list[StoredEvent]) -> list[StoredEvent]:
-        """The history of a run that is not live, with its end even if that could not be stored."""
-        outcome = self.outcome
-        if not stored and not (outcome and outcome.kind == "store-error"):
-            raise RunUnavailableError(f"The history of run {self.id!r} was deleted or has expired.")
-        if outcome is None or outcome.end_event is None or (stored and stored[-1].name in RUN_END_NAMES):
-            return stored
-        return [*stored, outcome.end_event]
+            yield reader
 
     def __repr__(self) -> str:
         return f"<Run {self.id!r}: {self.outcome.status if self.outcome else 'not ended'}>"
@@ -215,7 +195,7 @@ class Run:
 async def attach(services: Services, key: StoreKey, run_id: str) -> Run:
     await trio.lowlevel.checkpoint()
     run = Run(services, key, checks.identifier("run_id", run_id), None)
-    if not await run._where.look_here() and not await run._where.read():
+    if not await run._where.look_here() and not await run._where.read_last():
         await run._where.find()
     return run
 

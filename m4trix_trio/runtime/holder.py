@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 class HeldRun(LiveRun):
     """Once made, it must be held or finished."""
 
-    __slots__ = ("_if_cancelled", "_milestone", "_start", "context_hold", "tether")
+    __slots__ = ("_if_cancelled", "_milestone", "_start", "cause", "context_hold", "tether")
 
     def __init__(
         self,
@@ -57,6 +57,8 @@ class HeldRun(LiveRun):
         self.context_hold = store.hold(key, named=context_id is not None) if hasattr(store, "hold") else None
         super().__init__(services, key, run_id, principal, limits, self.context_hold, fence, caller)
         self._start = start
+        #: The causation id of the start event, if a bridge was given one for it.
+        self.cause: str | None = None
         #: What cancels it when its remote readers have all gone, if a bridge started it.
         self.tether: Tether | None = None
         self._milestone: trio.Event | None = None
@@ -107,7 +109,7 @@ class HeldRun(LiveRun):
         assert self._start is not None
         (route, draft), self._start = self._start, None
         self._set_out(route.name, self.rules.limits.max_duration)
-        stamp = self.stamp(None) if cause is None else self.stamp(None, cause.depth, cause.causation_id)
+        stamp = self.stamp(None, 0, self.cause) if cause is None else self.stamp(None, cause.depth, cause.causation_id)
         self.admit_from_outside(route, draft, stamp)
         self._reach_milestone()
 
@@ -188,7 +190,7 @@ class HeldRun(LiveRun):
                 reader.finish(self.refusal)
         if self.trace is not None:
             self.trace.end(outcome, self.rules.events)
-        self.tether = self.spared = self.caller = self.folds = self.trace = None
+        self.tether = self.spared = self.caller = self.folds = self.trace = self.stream = None
         self.context_hold = self._append = self.journal = None
         self._reach_milestone()
 

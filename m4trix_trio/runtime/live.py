@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from .recovery.journal import Journal
     from .replies import Request
     from .services import Services
-    from .stream import RunStream
+    from .stream import PacingReader
 
 
 class LiveRun:
@@ -118,7 +118,7 @@ class LiveRun:
         self.audience: Audience | None = None
         #: The states of run-scoped folds.
         self.folds: dict[Fold[Any], FoldReader] | None = None
-        self.stream: RunStream | None = None
+        self.stream: PacingReader | None = None
         #: Wakes the holder, or the caller that waits for this run's turn.
         self.alarm = Alarm()
         self.outcome: Outcome | None = None

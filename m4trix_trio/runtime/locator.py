@@ -7,7 +7,7 @@ askings, since the run may end meanwhile.
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -16,6 +16,7 @@ from ..core.errors import RunUnavailableError, UnknownRunError
 from ..core.lifecycle import RUN_END_NAMES
 from ..core.outcome import Outcome
 from ..stores import StoreKey
+from ..stores.run_pages import read_run_page
 from .holder import HeldRun
 from .live import ended_error
 from .remote.caller import RemoteRun
@@ -68,13 +69,28 @@ class Locator:
             self._outcome = self._outcome or registry.remembered.get((self.key, self.id))
         return self.live is not None or self._outcome is not None
 
-    async def read(self) -> list[StoredEvent]:
-        """Read the run's history, and learn its outcome if that has one."""
-        stored = list(await self.services.store.read_run(self.key, self.id))
-        self._is_stored = bool(stored)
-        if self.live is None and self._outcome is None and stored and stored[-1].name in RUN_END_NAMES:
-            self._outcome = self.services.routes.stored_outcome(stored)
-        return stored
+    async def read_page(self, **which: Any) -> list[StoredEvent] | None:
+        return await read_run_page(self.services.store, self.key, self.id, **which)
+
+    async def read_last(self) -> StoredEvent | None:
+        """Read the run's last stored event, and learn its outcome if that is its end."""
+        page = await self.read_page(backward=True, limit=1)
+        self._is_stored = bool(page)
+        if not page:
+            return None
+        if self.live is None and self._outcome is None and page[0].name in RUN_END_NAMES:
+            self._outcome = self.services.routes.outcome(page[0], await self._terminal_event(page))
+        return page[0]
+
+    async def _terminal_event(self, newest: list[StoredEvent]) -> StoredEvent | None:
+        """The event that the run's end names. Little is stored after it, so it is looked for from the end."""
+        name = getattr(self.services.routes.decode(newest[0]).payload, "event", None)
+        page: list[StoredEvent] | None = newest
+        while name is not None and page:
+            if found := next((event for event in page if event.name == name), None):
+                return found
+            page = await self.read_page(after=page[-1].event_id, backward=True, limit=16)
+        return None
 
     async def find(self, *, patient: bool = False, again: bool = False) -> RemoteRun | None:
         """Return the run on another plane, or None if it is live here or has ended. If that is known, it does not wait.
@@ -102,14 +118,14 @@ class Locator:
         with link.call(question, None) if link else nullcontext() as call:
             owner = link and call and await _ask(link, call, link.owners.get((self.key, self.id)))
             while not owner:
-                stored = await self.read()
+                last = await self.read_last()
                 if await self.look_here():
                     return None
                 if link and call and (owner := await _ask(link, call, EVERYONE)):
                     break
-                if not stored:
+                if last is None:
                     raise self._unknown()
-                left = keeper and await keeper.takeover.prospect(token_of(stored[0].event_id))
+                left = keeper and await keeper.takeover.prospect(token_of(last.event_id))
                 # With no record left it has just ended, or never had one. One more round tells which.
                 if keeper and (is_first or left == 0 or (patient and left)):
                     deadline = max(deadline, trio.current_time() + (left or 0) + patience + 4 * ROUND_SECONDS)

@@ -43,6 +43,9 @@ class Registry:
         run = self.live[key].get(run_id) if key in self.live else None
         return run if run is not None and run.seq else None
 
+    def find_waiting(self, key: StoreKey, run_id: str) -> HeldRun | None:
+        return self.waiting[key].get(run_id) if key in self.waiting else None
+
     def knows(self, key: StoreKey, run_id: str) -> bool:
         return run_id in self.live.get(key, ()) or (key, run_id) in self.remembered
 

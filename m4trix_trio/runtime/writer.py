@@ -23,6 +23,7 @@ from ..core.errors import ContextExpiredError, DuplicateRunError, FencedError, S
 from ..core.scheduling import Pacer
 from ..stores.interface import duplicate_run, timed_out
 from ..stores.ledger import Entry
+from ..stores.run_pages import read_run_page
 from ..wiring.routes import Route
 from .timebox import Timebox
 
@@ -104,7 +105,7 @@ class Writer:
         run = self._run
 
         async def look() -> None:
-            if await run.services.store.read_run(run.key, run.id):
+            if await read_run_page(run.services.store, run.key, run.id, limit=1):
                 raise duplicate_run(run.key, run.id)
 
         if run.rules.ending is None and (error := await self._attempt(look, shield=False)):

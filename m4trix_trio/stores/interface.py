@@ -26,6 +26,9 @@ class AnyHead(enum.Enum):
 ANY: Final = AnyHead.ANY
 #: As `after`: read forward from the context's first event. Every store knows this cursor.
 START: Final = "start"
+#: What the runtime keeps for itself is in namespaces that begin so. It is no conversation, and does not age.
+OWN_NAMESPACES: Final = "m4trix:"
+PAGE_EVENTS: Final = 1000
 
 
 class StoreKey(NamedTuple):
@@ -120,6 +123,19 @@ class Store(ABC):
         A cursor is a position in the whole log, whatever `names` keeps, and positions only grow. One
         of another history gives a page with `reset`: from the start as `after`, and empty as `before`.
         """
+
+    async def read_run_page(
+        self, key: StoreKey, run_id: str, *, after: str | None = None, limit: int = PAGE_EVENTS, backward: bool = False
+    ) -> list[StoredEvent] | None:
+        """Return the run's next events after the one with the id `after`, or None if the run has no such event.
+
+        `backward` reads from the newest to the oldest. `limit` is how many the caller wants: a page may be shorter
+        or longer, but is empty only at the end. Optional: by default, the page is all the rest of `read_run`.
+        """
+        events = list(await self.read_run(key, run_id))[:: -1 if backward else 1]
+        if after is None:
+            return events
+        return next((events[index + 1 :] for index, event in enumerate(events) if event.event_id == after), None)
 
     async def read_latest(self, key: StoreKey, names: Sequence[str]) -> LatestEvent | None:
         """Return the newest event with one of these names."""

@@ -15,7 +15,7 @@ import trio
 from ..core import checks
 from ..core.envelope import StoredEvent
 from ..core.errors import ContextExpiredError
-from .interface import ANY, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
+from .interface import ANY, OWN_NAMESPACES, PAGE_EVENTS, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
 from .memory_log import MemoryLog
 
 REMEMBERED_DROPS = 100_000
@@ -80,6 +80,8 @@ class MemoryStore(Store):
                     )
             if (context := self._contexts.get(key)) is None:
                 context = self._contexts[key] = _Context(self, key)
+                if named and key[0].startswith(OWN_NAMESPACES):
+                    context.holds = 1  # this hold is never released
             elif not context.holds:
                 self._wake(context)
             context.holds += 1
@@ -108,6 +110,13 @@ class MemoryStore(Store):
         await trio.lowlevel.checkpoint()
         with self._lock:
             return list(self._log(key).run(run_id))
+
+    async def read_run_page(
+        self, key: StoreKey, run_id: str, *, after: str | None = None, limit: int = PAGE_EVENTS, backward: bool = False
+    ) -> list[StoredEvent] | None:
+        await trio.lowlevel.checkpoint()
+        with self._lock:
+            return self._log(key).run_page(run_id, after, limit, backward)
 
     async def read_context(
         self,

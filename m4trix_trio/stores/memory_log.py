@@ -9,6 +9,7 @@ from itertools import chain
 
 from ..core.envelope import StoredEvent, new_id
 from .log import ContextLog
+from .run_pages import page_length
 
 
 class _Index:
@@ -46,6 +47,18 @@ class MemoryLog(ContextLog):
 
     def run(self, run_id: str) -> Sequence[StoredEvent]:
         return self._indexed().by_run.get(run_id, ()) if self.events else ()
+
+    def run_page(self, run_id: str, after: str | None, limit: int, backward: bool) -> list[StoredEvent] | None:
+        events = self.run(run_id)
+        indexes = range(len(events))
+        if after is not None:
+            by_id = self._indexed().by_id
+            if after not in by_id or self.events[by_id[after]].stamp.run_id != run_id:
+                return None
+            index = bisect_left(events, by_id[after], key=lambda event: by_id[event.event_id])
+            indexes = indexes[:index] if backward else indexes[index + 1 :]
+        page = [events[index] for index in indexes[:: -1 if backward else 1][:limit]]
+        return page[: page_length(len(event.data) for event in page)]
 
     def has_run(self, run_id: str) -> bool:
         return bool(self.run(run_id))

@@ -80,14 +80,16 @@ class _Connection(Connection):
             )
             self._settings = None
 
-    def select_named(self, context: int, name: str, low: int, high: int, order: str, count: int) -> Select:
+    def select_named(
+        self, context: int, value: str, low: int, high: int, order: str, count: int, column: str = "name"
+    ) -> Select:
         """With `name = ?`, the planner may walk the positions instead, in the hope that the name is common."""
         text = (
-            "SELECT * FROM (SELECT position, body FROM events WHERE context = ? AND name BETWEEN ? AND ?"
-            " AND (name, position) >= (?, ?) AND (name, position) < (?, ?)"
-            f" ORDER BY name {order}, position {order} LIMIT ?) AS arm"
+            f"SELECT * FROM (SELECT position, body FROM events WHERE context = ? AND {column} BETWEEN ? AND ?"
+            f" AND ({column}, position) >= (?, ?) AND ({column}, position) < (?, ?)"
+            f" ORDER BY {column} {order}, position {order} LIMIT ?) AS arm"
         )
-        return text, (context, name, name, name, low, name, high, count)
+        return text, (context, value, value, value, low, value, high, count)
 
     def now(self) -> int:
         return int(self.execute("SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint")[0][0])

@@ -79,8 +79,10 @@ class Connection(ABC):
         """Return all its rows."""
 
     @abstractmethod
-    def select_named(self, context: int, name: str, low: int, high: int, order: str, count: int) -> Select:
-        """One arm of a union: the position and body of events of one name, in a form that uses their index."""
+    def select_named(
+        self, context: int, value: str, low: int, high: int, order: str, count: int, column: str = "name"
+    ) -> Select:
+        """One arm of a union: the position and body of the events of one `name` or `run_id`, through its index."""
 
     def now(self) -> int:
         """The database's time, in milliseconds since the epoch."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Self
+from typing import Any, Self
 
 from ..core.envelope import StoredEvent
 from .interface import StoreKey
 from .log import ContextLog
+from .run_pages import page_length
 from .sql import Connection
 
 #: SQLite takes at most 500 selects in one compound statement.
@@ -50,6 +51,24 @@ class SqlLog(ContextLog):
     def run(self, run_id: str) -> list[StoredEvent]:
         query = "SELECT body FROM events WHERE context = ? AND run_id = ? ORDER BY position"
         return [StoredEvent.from_json(body) for (body,) in self._db.execute(query, self.id, run_id)]
+
+    def run_page(self, run_id: str, after: str | None, limit: int, backward: bool) -> list[StoredEvent] | None:
+        low, high, order = 0, self._size, "DESC" * backward
+        if after is not None:
+            query = "SELECT position, run_id FROM events WHERE context = ? AND event_id = ?"
+            rows = self._db.execute(query, self.id, after)
+            if not rows or rows[0][1] != run_id:
+                return None
+            low, high = (low, rows[0][0]) if backward else (rows[0][0] + 1, high)
+
+        def select(column: str, count: int) -> list[Any]:
+            arm, parameters = self._db.select_named(self.id, run_id, low, high, order, count, "run_id")
+            query = f"SELECT {column} FROM ({arm}) AS page ORDER BY position {order} LIMIT ?"
+            return [value for (value,) in self._db.execute(query, *parameters, count)]
+
+        # The sizes come first, so that no body beyond the page is fetched.
+        length = 1 if limit == 1 else page_length(select("length(body)", limit))
+        return [StoredEvent.from_json(body) for body in select("body", length)] if length else []
 
     def find(
         self, names: Sequence[str] | None, low: int, high: int, count: int, *, newest: bool

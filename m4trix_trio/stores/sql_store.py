@@ -11,15 +11,12 @@ from ..core.envelope import StoredEvent, now_ms
 from ..core.errors import ArgumentError
 from ..core.principal import Principal
 from ..core.scheduling import ungrouped
-from .interface import ANY, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
+from .interface import ANY, OWN_NAMESPACES, PAGE_EVENTS, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
 from .sql import Database
 from .sql_access import Access
 from .sql_ledger import SqlLedger
 from .sql_log import SqlLog, list_keys
 from .sql_writes import Append, delete_contexts
-
-#: What the runtime keeps for itself is in namespaces that begin so. It is no conversation, and does not age.
-_OWN = "m4trix:"
 
 
 class SqlStore(Store):
@@ -43,6 +40,11 @@ class SqlStore(Store):
 
     async def read_run(self, key: StoreKey, run_id: str) -> list[StoredEvent]:
         return await self._access.read(lambda db: SqlLog.of(db, key).run(run_id))
+
+    async def read_run_page(
+        self, key: StoreKey, run_id: str, *, after: str | None = None, limit: int = PAGE_EVENTS, backward: bool = False
+    ) -> list[StoredEvent] | None:
+        return await self._access.read(lambda db: SqlLog.of(db, key).run_page(run_id, after, limit, backward))
 
     async def read_context(
         self,
@@ -70,7 +72,7 @@ class SqlStore(Store):
         """
         if older_than is None and principal is None:
             raise ArgumentError("Say which contexts to delete, with older_than=, principal= or both.")
-        conditions: dict[str, object] = {f"substr(namespace, 1, {len(_OWN)}) <> ?": _OWN}
+        conditions: dict[str, object] = {f"substr(namespace, 1, {len(OWN_NAMESPACES)}) <> ?": OWN_NAMESPACES}
         if older_than is not None:
             age = checks.amount("older_than", older_than, zero=True)
             conditions["updated <= ?"] = int(max(now_ms() - age * 1000, -1))

@@ -35,9 +35,13 @@ class _Connection(Connection):
         self._raw = raw
         raw.text_factory = bytes.decode  # so that bad UTF-8 counts as damage, and no error quotes it
 
-    def select_named(self, context: int, name: str, low: int, high: int, order: str, count: int) -> Select:
-        text = "SELECT position, body FROM events WHERE context = ? AND name = ? AND position >= ? AND position < ?"
-        return text, (context, name, low, high)
+    def select_named(
+        self, context: int, value: str, low: int, high: int, order: str, count: int, column: str = "name"
+    ) -> Select:
+        text = (
+            f"SELECT position, body FROM events WHERE context = ? AND {column} = ? AND position >= ? AND position < ?"
+        )
+        return text, (context, value, low, high)
 
     def execute(self, statement: str, *parameters: object) -> list[Any]:
         return self._raw.execute(statement, parameters).fetchall()

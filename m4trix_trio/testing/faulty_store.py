@@ -11,8 +11,9 @@ from ..core import checks
 from ..core.envelope import StoredEvent
 from ..core.errors import M4trixError
 from ..stores import ANY, AnyHead, ContextHold, EventPage, MemoryStore, Store, StoreKey
-from ..stores.interface import checked_store
+from ..stores.interface import PAGE_EVENTS, checked_store
 from ..stores.ledger import Ledger
+from ..stores.run_pages import read_run_page
 
 T = TypeVar("T")
 
@@ -65,6 +66,12 @@ class FaultyStore(Store):
     async def read_run(self, key: StoreKey, run_id: str) -> list[StoredEvent]:
         await self._before_read()
         return await self.inner.read_run(key, run_id)
+
+    async def read_run_page(
+        self, key: StoreKey, run_id: str, *, after: str | None = None, limit: int = PAGE_EVENTS, backward: bool = False
+    ) -> list[StoredEvent] | None:
+        await self._before_read()
+        return await read_run_page(self.inner, key, run_id, after=after, limit=limit, backward=backward)
 
     async def read_context(
         self,

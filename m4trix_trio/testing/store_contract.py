@@ -8,6 +8,7 @@ import trio
 from ..core.envelope import Meta, StoredEvent, new_id
 from ..core.errors import DuplicateRunError, FencedError
 from ..stores import START, EventPage, History, Store, StoreKey
+from ..stores.run_pages import read_run_page
 from .contract import AWKWARD_PAYLOAD, Case, Opener, expect, expect_error, new_event, run_contract
 
 #: The cases of the store contract, each an async function of a store.
@@ -84,6 +85,26 @@ async def a_run_is_its_own_events_in_order(store: Store) -> None:
     expect(_payloads(await store.read_run(key, "a")), [0, 2], "run a")
     expect(_payloads(await store.read_run(key, "c")), [], "an unknown run")
     expect(_payloads(await store.read_context(key)), [0, 1, 2, 3], "the context")
+
+
+@_case
+async def a_run_can_be_read_in_pages_in_both_directions(store: Store) -> None:
+    key, events = _key(), [new_event(run_id=run_id, payload=position) for position, run_id in enumerate("abaabaa")]
+    for event in events:
+        await store.append(key, [event])
+    for backward in False, True:
+        read: list[StoredEvent] = []
+        while len(read) < len(events) and (
+            page := await read_run_page(
+                store, key, "a", after=read[-1].event_id if read else None, limit=2, backward=backward
+            )
+        ):
+            read += page
+        expect(_payloads(read), sorted([0, 2, 3, 5, 6], reverse=backward), "the pages of run a")
+    expect(await read_run_page(store, key, "a", after=events[-1].event_id), [], "the page after the last event")
+    expect(await read_run_page(store, key, "c"), [], "a page of an unknown run")
+    for after in events[1].event_id, "unknown":
+        expect(await read_run_page(store, key, "a", after=after), None, "the page after an event of no such run")
 
 
 @_case

@@ -63,9 +63,9 @@ class Response(NamedTuple):
         return self.status in (statuses or REFUSALS) and self.json["error"] in REFUSALS[self.status]
 
 
-async def call(app, body=b"", *, method="POST", path="/", query=b"", headers=(), patience=30):
-    """`body` is bytes, or an iterable of chunks. Header values are bytes."""
-    scope = {"type": "http", "method": method, "path": path, "query_string": query, "server": ("127.0.0.1", 80)}
+async def call(app, body=b"", *, method="POST", path="/", query=b"", headers=(), patience=30, send=None, **scope):
+    """`body` is bytes, or an iterable of chunks. Header values are bytes. `send` is awaited with each message."""
+    scope = {"type": "http", "method": method, "path": path, "query_string": query, "server": ("127.0.0.1", 80)} | scope
     scope["headers"] = [(name.encode(), value) for name, value in dict(headers).items()]
     chunks, sent = [body] if isinstance(body, bytes) else body, []
 
@@ -78,12 +78,14 @@ async def call(app, body=b"", *, method="POST", path="/", query=b"", headers=(),
         await trio.lowlevel.checkpoint()
         return next(incoming, None) or await trio.sleep_forever()
 
-    async def send(message):
+    async def record(message):
         sent.append(message)
+        if send is not None:
+            await send(message)
 
     incoming = messages()
     with trio.fail_after(patience):
-        await app(scope, receive, send)
+        await app(scope, receive, record)
     start, *rest = sent
     assert not rest[-1]["more_body"]
     given = {name.decode(): value.decode("latin-1") for name, value in start["headers"]}

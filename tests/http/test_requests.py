@@ -55,13 +55,13 @@ async def test_a_post_or_a_get_streams_the_run():
 @pytest.mark.parametrize(
     ("triggers", "body", "path"),
     [
-        (Start, b'{"n": "hunter2"}', "$.n"),
-        (Start, b"{hunter2", "$"),
-        (Start, b"[]", "$"),
-        ([Start, Work], b"", "$.name"),
-        ([Start, Work], b'{"name": "done", "payload": {}}', "$.name"),
-        ([Start, Work], b'{"name": "start", "payload": {"n": "hunter2"}}', "$.payload.n"),
-        ([Start, Work], b'{"name": "start", "payload": ' + b"[" * 9000 + b"]" * 9000 + b"}", "$"),
+        (Start, b'{"n": "hunter2"}', "n"),
+        (Start, b"{hunter2", ""),
+        (Start, b"[]", ""),
+        ([Start, Work], b"", "name"),
+        ([Start, Work], b'{"name": "done", "payload": {}}', "name"),
+        ([Start, Work], b'{"name": "start", "payload": {"n": "hunter2"}}', "payload.n"),
+        ([Start, Work], b'{"name": "start", "payload": ' + b"[" * 9000 + b"]" * 9000 + b"}", ""),
     ],
 )
 async def test_a_bad_request_gets_its_issues_and_starts_nothing(triggers, body, path):

@@ -129,11 +129,12 @@ def describe_wiring(bindings: Iterable[Binding]) -> dict[str, Hearing]:
 
 
 def write_limits(limits: Limits) -> msgspec.Raw:
-    return msgspec.Raw(encode(attrs.asdict(limits)))
+    return msgspec.Raw(encode(attrs.asdict(limits, filter=attrs.filters.exclude("given"))))
 
 
 def read_limits(data: msgspec.Raw) -> Limits:
-    return Limits(**{name: math.inf if value is None else value for name, value in msgspec.json.decode(data).items()})
+    stored: dict[str, Any] = msgspec.json.decode(data)
+    return Limits().override({name: math.inf if value is None else value for name, value in stored.items()})
 
 
 def write_claims(principal: Principal | None) -> msgspec.Raw:
