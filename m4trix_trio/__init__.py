@@ -93,6 +93,7 @@ from .runtime.handle import Run
 from .runtime.network import AgentNetwork, PlaneOptions
 from .runtime.options import RunOptions
 from .runtime.plane import Plane, PlaneStatistics
+from .runtime.readers import EventReader
 from .runtime.session import Session
 from .runtime.stream import EventStream
 from .stores import EventPage, History
@@ -130,6 +131,7 @@ __all__ = [
     "EventAggregator",
     "EventDefinitionError",
     "EventPage",
+    "EventReader",
     "EventStream",
     "EventValidationError",
     "Feed",

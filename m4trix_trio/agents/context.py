@@ -142,7 +142,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         return await host.request(partial(self.emit, payload), host.outlets.get(type(payload)), expectation)
 
     async def flush(self) -> None:
-        """Wait until what was emitted is stored and, under `plane.stream`, until the reader has caught up."""
+        """Wait until what was emitted is stored and the reader that started the run, if there is one, has caught up."""
         await self.live_host("flush").flush()
 
     async def read(self, fold: Fold[T]) -> T:
@@ -255,6 +255,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
     def _misuse(self, method: str) -> InvocationError:
         if self._host.thread != get_ident():
             problem = f"from a worker thread. Return the value to the agent, or use trio.from_thread to call {method}"
+            problem += " (under aio.call, use aio.call_trio)"
         else:
             problem = "after its invocation had returned. Await that work inside the agent"
         return InvocationError(f"{self._host.speaker} called ctx.{method} {problem}.")

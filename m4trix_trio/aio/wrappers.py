@@ -7,7 +7,7 @@ import functools
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, cast
 
 import m4trix_trio as m
 
@@ -18,6 +18,7 @@ Inner_co = TypeVar("Inner_co", covariant=True)
 P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
+Ready = TypeVar("Ready")
 
 
 class _Wrapper(Generic[Inner_co]):
@@ -87,7 +88,7 @@ async def _enter(manager: AbstractAsyncContextManager[T], wrap: Callable[[T], U]
         yield wrap(value)
 
 
-class _Iterator(_Wrapper[Inner_co], Generic[Inner_co, T]):
+class _Iterator(_Wrapper[Inner_co], Generic[Inner_co, T, Ready]):
     """If a step is cancelled, it has taken nothing: what came too late for that step is kept for the next."""
 
     def __init__(self, inner: Inner_co) -> None:
@@ -98,13 +99,22 @@ class _Iterator(_Wrapper[Inner_co], Generic[Inner_co, T]):
         return self
 
     async def __anext__(self) -> T:
-        if self._kept:
-            return self._kept.pop()
-        return await TrioCall[T](self._method("__anext__")).result(self._kept.append)
+        return cast(T, self.ready()) or await self._step("__anext__")
+
+    def ready(self) -> Ready:
+        """Take what is ready without waiting, which may be nothing."""
+        return cast(Ready, self._kept.pop() if self._kept else self._method("ready")())
+
+    async def _step(self, method: str, *args: object) -> T:
+        return await TrioCall[T](self._method(method), *args).result(self._keep)
+
+    def _keep(self, item: T) -> None:
+        if item:
+            self._kept.append(item)
 
 
-class EventReader(_Iterator[Any, m.Envelope[Any]]):
-    """What `subscribe` and `Run.events` give: an async iterator of envelopes."""
+class EventReader(_Iterator[m.EventReader, m.Envelope[Any], m.Envelope[Any] | None]):
+    """A `m4trix_trio.EventReader` for asyncio: an async iterator of envelopes."""
 
 
 class Run(_Wrapper[m.Run]):
@@ -175,7 +185,7 @@ class Store(_Wrapper[Any]):
     delete_contexts = _awaited(m.stores.SqlStore.delete_contexts)
 
 
-class Feed(_Iterator[m.Feed, list[m.WireEvent]]):
+class Feed(_Iterator[m.Feed, list[m.WireEvent], list[m.WireEvent]]):
     """A `m4trix_trio.Feed` for asyncio, with the same methods."""
 
     def __init__(self, inner: m.Feed) -> None:
@@ -183,9 +193,12 @@ class Feed(_Iterator[m.Feed, list[m.WireEvent]]):
         self.run = Run(inner.run)
         self.start_id = inner.start_id
 
-    def ready(self) -> list[m.WireEvent]:
-        """Take what is ready, which may be nothing."""
-        return self._kept.pop() if self._kept else self.trio.ready()
+    async def __anext__(self) -> list[m.WireEvent]:
+        return self._kept.pop() if self._kept else await self._step("__anext__")
+
+    async def next_within(self, seconds: float) -> list[m.WireEvent]:
+        """The next list, or an empty one if no live event comes in that time."""
+        return self._kept.pop() if self._kept else await self._step("next_within", seconds)
 
 
 class Bridge(_Wrapper[m.Bridge]):
@@ -193,10 +206,14 @@ class Bridge(_Wrapper[m.Bridge]):
 
     decode_trigger = _direct(m.Bridge.decode_trigger)
     start = _entered(m.Bridge.start, Feed)
+    start_once = _entered(m.Bridge.start_once, Feed)
+    cancel_queued = _direct(m.Bridge.cancel_queued)
 
-    def follow(self, run: Run, *, after: str | None = None) -> AbstractAsyncContextManager[Feed]:
+    def follow(
+        self, run: Run, *, after: str | None = None, client: str | None = None
+    ) -> AbstractAsyncContextManager[Feed]:
         """Read a run's stored events on the channel, then its live ones."""
-        return _enter(self.trio.follow(run.trio, after=after), Feed)
+        return _enter(self._method("follow")(run.trio, after=after, client=client), Feed)
 
     async def cancel(self, run: Run, reason: str) -> None:
         """Cancel a run, and return once its plane has that."""

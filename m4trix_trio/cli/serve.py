@@ -91,7 +91,6 @@ class _Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             server_header=False,
-            proxy_headers=False,
         )
         super().__init__(config)
 

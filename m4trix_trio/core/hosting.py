@@ -1,7 +1,5 @@
 """Errors for code that mixes Trio and asyncio without `m4trix_trio.aio`. Their own errors name no remedy."""
 
-import sys
-
 import trio
 
 from .errors import InvocationError
@@ -15,10 +13,19 @@ _ASYNCIO_ON_TRIO = (
 )
 
 
-def require_trio(what: str, instead: str) -> None:
-    """Refuse a call of the Trio API from an asyncio task."""
-    if not trio.lowlevel.in_trio_task() and "asyncio" in sys.modules:
-        raise InvocationError(f"{what} runs on Trio. In asyncio code, use {instead}, from m4trix_trio.aio.")
+def require_trio() -> None:
+    """Refuse a call of the Trio API from asyncio. Entry points begin with this."""
+    if not trio.lowlevel.in_trio_task():
+        raise InvocationError(
+            "This part of m4trix_trio runs on Trio, and was awaited outside it. In asyncio code, use m4trix_trio.aio: "
+            "aio.open(network, store=...) for a plane, and aio.call_trio or aio.enter_trio for anything else."
+        )
+
+
+async def checkpoint() -> None:
+    """Trio's checkpoint, for an entry point."""
+    require_trio()
+    await trio.lowlevel.checkpoint()
 
 
 def explained(error: Exception) -> Exception:

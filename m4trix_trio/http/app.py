@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from m4trix_trio import (
     AgentNetwork,
@@ -187,8 +187,22 @@ class ExposedNetwork:
 
 
 def _from_trio(receive: Receive, send: Send) -> tuple[Receive, Send]:
-    """An asyncio server's two functions, in a form that a Trio task can await."""
-    return lambda: aio.call(receive), lambda message: aio.call(send, message)
+    """An asyncio server's two functions, in a form that a Trio task can await.
+
+    Each crossing costs time. A write always follows the headers at once, so they cross with it.
+    """
+    unsent: list[Message] = []
+
+    async def send_all() -> None:
+        while unsent:
+            await send(unsent.pop(0))
+
+    async def send_from_trio(message: Message) -> None:
+        unsent.append(message)
+        if message["type"] != "http.response.start":
+            await aio.call(send_all)
+
+    return lambda: aio.call(receive), send_from_trio
 
 
 def _on_trio(plane: Plane | aio.Plane) -> Plane:

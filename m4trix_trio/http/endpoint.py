@@ -30,6 +30,11 @@ from .sse import end_unstarted, keep_alive, write_stream
 OnRequest = Callable[[Request, Any], Any]
 
 
+def _model_fields(model: Any) -> object:
+    """What `on_request` returns may hold Pydantic models."""
+    return model.model_dump(mode="json", by_alias=True)
+
+
 @attrs.frozen(kw_only=True)
 class Endpoint:
     plane: Plane
@@ -112,7 +117,7 @@ class Endpoint:
         if type(built) in self.trigger_events:
             return built
         try:
-            return self.bridge.decode_trigger(msgspec.json.encode(built))
+            return self.bridge.decode_trigger(msgspec.json.encode(built, enc_hook=_model_fields))
         except RecursionError:
             raise invalid([Issue("$", "Expected JSON that is less deeply nested")]) from None
 

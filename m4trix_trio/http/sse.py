@@ -28,6 +28,8 @@ from .refusals import refusal_for
 
 #: A client that cannot take a heartbeat in this many seconds loses its place in line.
 QUEUED_WRITE_SECONDS = 5
+#: A run whose agent answers at once ends within this many turns of the scheduler, and then takes one write, not two.
+TURNS_BEFORE_WRITING = 4
 _PING = b": ping\n\n"
 _HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _FAILURES = {
@@ -49,6 +51,8 @@ async def write_stream(
     if not exchange.begun:
         await exchange.begin(200, {**_HEADERS, "x-context-id": context_id, "x-run-id": run_id})
     frames = [] if feed.start_id is None else [b"%s%s\n\n" % (prefix, encoded(feed.start_id).encode())]
+    for _ in range(TURNS_BEFORE_WRITING):
+        await trio.lowlevel.cancel_shielded_checkpoint()
     batch, due = feed.ready(), trio.current_time()
     while True:
         for event in batch:

@@ -7,6 +7,7 @@ from typing import Any
 import trio
 
 from ..core import checks
+from ..core.hosting import require_trio
 from ..core.limits import Limits
 from ..core.scheduling import ungrouped
 from ..stores.interface import duplicate_run
@@ -35,6 +36,7 @@ async def arrive(
 
     Cancelled or refused, it leaves nothing.
     """
+    require_trio()
     await trio.lowlevel.checkpoint_if_cancelled()
     options = dict(given)
     context_id, run_id = options.pop("context_id", None), options.pop("run_id", None)

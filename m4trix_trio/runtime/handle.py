@@ -16,6 +16,7 @@ from ..core.codec import Draft
 from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ArgumentError, RunHandedOverError, RunUnavailableError, TransportError, UnknownRunError
 from ..core.events import outside_spec
+from ..core.hosting import require_trio
 from ..core.outcome import Outcome
 from ..stores import StoreKey
 from ..wiring.routes import Channels, Route
@@ -23,7 +24,7 @@ from ..wiring.setup import MAIN, Channel
 from . import door, endings
 from .holder import HeldRun
 from .locator import Locator
-from .readers import Reader
+from .readers import EventReader, Reader
 from .replay import Replay
 from .replies import Request
 
@@ -77,6 +78,7 @@ class Run:
 
         Raises `RunHandedOverError` if the run is left for another plane to recover.
         """
+        require_trio()
         where, again = self._where, False
         if where.live is None or where.live.outcome is not None:
             await trio.lowlevel.checkpoint()
@@ -140,7 +142,7 @@ class Run:
     @asynccontextmanager
     async def events(
         self, channel: Channel | str | None = None, *, after: Envelope[Any] | str | None = None
-    ) -> AsyncIterator[AsyncIterator[Envelope[Any]]]:
+    ) -> AsyncIterator[EventReader]:
         """Read the run's stored events and then its live ones, with no gap, up to the run-end event.
 
         `after` is an event of the run, or its id. Leaving the block does not cancel the run.
@@ -193,6 +195,7 @@ class Run:
 
 
 async def attach(services: Services, key: StoreKey, run_id: str) -> Run:
+    require_trio()
     await trio.lowlevel.checkpoint()
     run = Run(services, key, checks.identifier("run_id", run_id), None)
     if not await run._where.look_here() and not await run._where.read_last():

@@ -178,7 +178,7 @@ class AgentNetwork:
 
         @asynccontextmanager
         async def opened() -> AsyncIterator[Plane]:
-            require_trio("network.run()", "aio.open(network)")
+            require_trio()
             async with store_block as plane_store, transport_block as plane_transport:
                 services = Services(
                     options,

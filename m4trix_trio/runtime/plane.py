@@ -14,6 +14,7 @@ from typing_extensions import TypeForm
 from ..agents.host import REPLY_TIMEOUT
 from ..core import checks
 from ..core.envelope import Envelope
+from ..core.hosting import require_trio
 from ..core.limits import Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
@@ -27,7 +28,7 @@ from .bridge import Bridge, BridgeOptions, BridgePlan
 from .fence import Fence
 from .handle import Run
 from .options import RunOptions
-from .readers import Audience
+from .readers import Audience, EventReader
 from .services import Services
 from .session import Session, SessionMode, open_session
 from .stream import EventStream, RunStream
@@ -136,7 +137,7 @@ class Plane:
 
     def subscribe(
         self, channel: Channel | str, *, where: Callable[[Envelope[Any]], object] | None = None
-    ) -> AbstractAsyncContextManager[AsyncIterator[Envelope[Any]]]:
+    ) -> AbstractAsyncContextManager[EventReader]:
         """Read every run's envelopes on a channel from now on, across principals, until the plane closes."""
         name = self._services.routes.channel_name(channel)
         if name is None:
@@ -201,6 +202,7 @@ class Plane:
         A recovering plane hands over the runs that no caller holds, instead of cancelling them.
         """
         checks.amount("timeout", timeout, zero=True)
+        require_trio()
         await trio.lowlevel.checkpoint_if_cancelled()
         await self._services.registry.close(timeout, "drained")
         self._services.hub.close()

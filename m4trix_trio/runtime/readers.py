@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
@@ -35,8 +35,19 @@ def up_to_a_batch(events: Iterable[E]) -> Iterator[E]:
             return
 
 
-class Reader:
+class EventReader(Protocol):
     """An async iterator of envelopes, for one task at a time. If a step is cancelled, it has taken no event."""
+
+    def __aiter__(self) -> Self: ...
+
+    async def __anext__(self) -> Envelope[Any]: ...
+
+    def ready(self) -> Envelope[Any] | None:
+        """Take the next envelope without waiting. None if there is none yet, or if other tasks are due a turn."""
+
+
+class Reader:
+    """The `EventReader` of a run or a plane."""
 
     __slots__ = ("_alarm", "_buffer", "_bytes", "_error", "_open", "_pacer", "_watch", "channel")
 
@@ -68,6 +79,13 @@ class Reader:
                     raise ReaderBusyError("Another task is waiting on this reader. Give each task its own.")
                 await self._alarm.wait()
             self._pacer.restart()
+        return self._pop()
+
+    def ready(self) -> Envelope[Any] | None:
+        return self._pop() if self._buffer and not self._pacer.due() else None
+
+    def _pop(self) -> Envelope[Any]:
+        buffer = self._buffer
         envelope = buffer.popleft()
         self._bytes -= len(envelope.data)
         if self._watch is not None and len(buffer) <= self._watch[0]:

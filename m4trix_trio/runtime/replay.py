@@ -93,6 +93,15 @@ class Replay(Reader):
             while (live := await super().__anext__()).seq <= self._after:
                 pass
             return live
+        return self._pop_stored()
+
+    def ready(self) -> Envelope[Any] | None:
+        if self._stored:
+            return None if self._pacer.due() else self._pop_stored()
+        live = None if self._cursor else super().ready()
+        return live if live is not None and live.seq > self._after else None
+
+    def _pop_stored(self) -> Envelope[Any]:
         envelope = self._where.services.routes.decode(self._stored[-1])
         self._stored.pop()
         return envelope.copy()

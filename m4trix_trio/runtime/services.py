@@ -95,4 +95,5 @@ class Services:
 
     def check_thread(self, method: str) -> None:
         if threading.get_ident() != self.thread:
-            raise InvocationError(f"{method} was called outside the plane's thread. Call it through trio.from_thread.")
+            remedy = "Call it through trio.from_thread, or under aio.call through aio.call_trio."
+            raise InvocationError(f"{method} was called outside the plane's thread. {remedy}")

@@ -4,28 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol
 
 import trio
 
 from ..core.envelope import Envelope, StoredEvent
-from .readers import Reader
+from .readers import EventReader, Reader
 
 if TYPE_CHECKING:
     from .handle import Run
     from .holder import HeldRun
 
 
-class EventStream(Protocol):
+class EventStream(EventReader, Protocol):
     """What `plane.stream` gives: an async iterator of the run's envelopes."""
 
     @property
     def run(self) -> Run:
         """The run that is being streamed."""
-
-    def __aiter__(self) -> Self: ...
-
-    async def __anext__(self) -> Envelope[Any]: ...
 
 
 class PacingReader(Reader):

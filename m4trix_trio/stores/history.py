@@ -4,11 +4,10 @@ import math
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
-import trio
-
 from ..core.envelope import StoredEvent
 from ..core.errors import ArgumentError
 from ..core.events import spec_of
+from ..core.hosting import checkpoint
 from .interface import EventPage, LatestEvent, Store, StoreKey, check_read
 
 Names = Iterable[str | type] | str | type
@@ -25,7 +24,7 @@ class History:
         store: Store,
         key: StoreKey,
         run_id: str | None = None,
-        settle: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint,
+        settle: Callable[[], Awaitable[None]] = checkpoint,
     ) -> None:
         self._store = store
         self._key = key

@@ -10,11 +10,10 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
-import trio
-
 from ..core import checks
 from ..core.envelope import StoredEvent
 from ..core.errors import ContextExpiredError
+from ..core.hosting import checkpoint
 from .interface import ANY, OWN_NAMESPACES, PAGE_EVENTS, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
 from .memory_log import MemoryLog
 
@@ -97,7 +96,7 @@ class MemoryStore(Store):
         new_run: bool = False,
     ) -> str:
         check_batch(events)
-        await trio.lowlevel.checkpoint()
+        await checkpoint()
         with self._lock:
             # Without a hold, nothing says that the id was generated.
             context = self.hold(key, named=not (key in self._contexts and self._contexts[key].holds))
@@ -107,14 +106,14 @@ class MemoryStore(Store):
                 context.release()
 
     async def read_run(self, key: StoreKey, run_id: str) -> list[StoredEvent]:
-        await trio.lowlevel.checkpoint()
+        await checkpoint()
         with self._lock:
             return list(self._log(key).run(run_id))
 
     async def read_run_page(
         self, key: StoreKey, run_id: str, *, after: str | None = None, limit: int = PAGE_EVENTS, backward: bool = False
     ) -> list[StoredEvent] | None:
-        await trio.lowlevel.checkpoint()
+        await checkpoint()
         with self._lock:
             return self._log(key).run_page(run_id, after, limit, backward)
 
@@ -128,12 +127,12 @@ class MemoryStore(Store):
         names: Sequence[str] | None = None,
     ) -> EventPage:
         check_read(limit, before, after)
-        await trio.lowlevel.checkpoint()
+        await checkpoint()
         with self._lock:
             return self._log(key).page(limit, before, after, names)
 
     async def delete_context(self, key: StoreKey) -> None:
-        await trio.lowlevel.checkpoint()
+        await checkpoint()
         with self._lock:
             self._dropped.pop(hash(key), None)
             if context := self._contexts.get(key):
@@ -142,7 +141,7 @@ class MemoryStore(Store):
                     self._drop(context, None)
 
     async def list_contexts(self, namespace: str | None = None) -> list[StoreKey]:
-        await trio.lowlevel.checkpoint()
+        await checkpoint()
         with self._lock:
             self._expire()
             return [key for key, context in self._contexts.items() if context.events and namespace in (None, key[0])]

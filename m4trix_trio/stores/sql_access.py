@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import trio
 
 from ..core.errors import StoreError
+from ..core.hosting import require_trio
 from ..core.scheduling import Alarm
 from .courtesy import Courtesy
 from .sql import Connection, Database, DisconnectedError, Wanted
@@ -48,10 +49,12 @@ class Access:
         self._courtesy = Courtesy.shared()
 
     async def read(self, work: Callable[[Connection], T]) -> T:
+        require_trio()
         return await self._beside_the_writer(self._database.reading, work)
 
     async def write(self, work: Append | Callable[[Connection], Any], *, urgent: bool = False) -> Any:
         """An append joins a group. Any other work has a transaction of its own, and if `urgent` waits for no group."""
+        require_trio()
         if urgent and self._database.writes_in_parallel and callable(work):
             return await self._beside_the_writer(self._database.writing, work)
         await trio.lowlevel.checkpoint_if_cancelled()

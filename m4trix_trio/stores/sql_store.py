@@ -9,6 +9,7 @@ import trio
 from ..core import checks
 from ..core.envelope import StoredEvent, now_ms
 from ..core.errors import ArgumentError
+from ..core.hosting import require_trio
 from ..core.principal import Principal
 from ..core.scheduling import ungrouped
 from .interface import ANY, OWN_NAMESPACES, PAGE_EVENTS, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
@@ -89,6 +90,7 @@ class SqlStore(Store):
 
 @asynccontextmanager
 async def open_sql_store(connect: Callable[[], Database]) -> AsyncIterator[SqlStore]:
+    require_trio()
     access = Access(await trio.to_thread.run_sync(connect))
     with ungrouped:
         async with trio.open_nursery() as nursery:

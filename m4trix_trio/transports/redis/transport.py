@@ -7,6 +7,7 @@ import msgspec
 import trio
 
 from ...core.errors import TransportError
+from ...core.hosting import require_trio
 from ...core.scheduling import ungrouped
 from ...observe.log import DEFAULT_LOGGER, Log
 from ..interface import Listener, Message, Transport
@@ -50,6 +51,7 @@ class RedisTransport(Transport):
 
 @asynccontextmanager
 async def open_transport(url: str) -> AsyncIterator[Transport]:
+    require_trio()
     server = Server(url)
     if error := await server.use(lambda client: server.script(client, "look", [])):
         raise error
