@@ -71,6 +71,7 @@ from .core.errors import (
     WiringIssue,
 )
 from .core.events import event, event_name
+from .core.hosting import explain_asyncio_error
 from .core.lifecycle import AgentError, ErrorInfo, RunCancelled, RunCompleted, RunFailed
 from .core.limits import LimitOptions, Limits
 from .core.outcome import Outcome
@@ -216,6 +217,7 @@ __all__ = [
     "agent",
     "event",
     "event_name",
+    "explain_asyncio_error",
     "gather",
     "is_fold_checkpoint",
     "join",

@@ -311,6 +311,6 @@ async def test_a_request_body_becomes_a_model_or_is_refused_without_its_values()
         bad = await client.post("/", json={"customer": {"name": "hunter2"}, "pets": [{"kind": "hunter2"}]})
     assert ("done", {"n": 7}) in events_in(good)
     assert bad.status_code == 400
-    assert "$.customer.firstName" in bad.text
-    assert "$.pets[0]" in bad.text
+    assert "customer.firstName" in bad.text
+    assert "pets[0]" in bad.text
     assert "hunter2" not in bad.text

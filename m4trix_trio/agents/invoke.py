@@ -15,7 +15,7 @@ from ..core.codec import MAX_EVENT_BYTES, Draft
 from ..core.envelope import Envelope, StoredEvent, lone_envelope, new_id
 from ..core.errors import EmitValidationError, EventValidationError, InvocationError, ReplyTimeoutError
 from ..core.events import EventSpec, listed, outside_spec
-from ..core.hosting import explained, require_trio
+from ..core.hosting import explain_asyncio_error, require_trio
 from ..core.lifecycle import ErrorInfo, RunCompleted, RunFailed
 from ..core.limits import Limits
 from ..core.outcome import Outcome
@@ -81,7 +81,7 @@ class SoloRun:
             await self.agent.logic(context)
         except Exception as error:
             if self._error is None or self._error is error:
-                if (clearer := explained(error)) is not error:
+                if (clearer := explain_asyncio_error(error)) is not error:
                     raise clearer from error
                 raise
             raise self._error  # noqa: B904  The later error becomes its context.

@@ -4,7 +4,8 @@ What you hand to the library runs on Trio. This package only carries calls betwe
 public names alone.
 """
 
-from .calls import call, call_trio, enter_trio
+from .to_asyncio import call, enter
+from .to_trio import call_trio, enter_trio
 from .wrappers import Bridge, EventReader, EventStream, Feed, History, Plane, Run, Session, Store, open
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Store",
     "call",
     "call_trio",
+    "enter",
     "enter_trio",
     "open",
 ]

@@ -6,6 +6,7 @@ clients belong to the loop that made them.
 """
 
 import asyncio
+import inspect
 import signal
 import threading
 from collections.abc import Awaitable, Callable
@@ -68,6 +69,12 @@ def link_to_asyncio() -> Link:
     if (link := _TRIO_RUN.get()) is None:
         _TRIO_RUN.set(link := _OwnLoop())
     return link
+
+
+def check_function(name: str, fn: object) -> None:
+    if inspect.iscoroutine(fn):
+        fn.close()
+        raise InvocationError(f"{name} takes a function and its arguments, as in {name}({fn.__name__}, ...).")
 
 
 class _Guest:

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 
 import m4trix_trio as m
 
-from .calls import TrioCall, enter_trio
+from .to_trio import TrioCall, enter_trio
 
 Inner = TypeVar("Inner")
 Inner_co = TypeVar("Inner_co", covariant=True)

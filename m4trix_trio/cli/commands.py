@@ -206,4 +206,11 @@ def serve(target: str, host: str, port: int, grace: float, redis: str | None, db
 
     logger = logging.getLogger("m4trix_trio")
     logger.handlers.clear()  # a server's log keeps its tracebacks
-    serving.serve(*apps.app_for(load(target)), serving.listen(host, port), db, redis, grace, **recovery)
+    app, exposed = apps.app_for(load(target))
+    has_db = click.get_current_context().get_parameter_source("db") is not click.core.ParameterSource.DEFAULT
+    if (has_db or redis or recovery["recover"]) and any(each.was_given_plane for each in exposed):
+        raise click.ClickException(
+            "--db, --redis and --recover cannot apply to a network that is exposed with plane=. Leave that out, and "
+            "take the plane from `async with app.open() as plane`."
+        )
+    serving.serve(app, exposed, serving.listen(host, port), db, redis, grace, **recovery)

@@ -1,7 +1,7 @@
 """`m4trix serve`: running an app under uvicorn, and stopping within a grace period.
 
 After a signal, each exposed network gives its runs half of the grace and then ends them, and so their streams. At
-three quarters, connections that are still open are dropped, which lets the app close its stores. If that is not done
+six tenths, connections that are still open are dropped, which lets the app close its stores. If that is not done
 at nine tenths, the process leaves without it.
 """
 
@@ -82,6 +82,7 @@ class _Server(uvicorn.Server):
         self._app = app
         self._exposed = exposed
         self._grace = grace
+        self._has_shut_down = False
         self.failure: Exception | None = None
         config = uvicorn.Config(
             self._serve_scope,
@@ -105,14 +106,14 @@ class _Server(uvicorn.Server):
         """uvicorn's own would raise the signal again at the end, so that a clean stop would not exit with 0."""
         loop, main = asyncio.get_running_loop(), asyncio.current_task()
         assert main is not None
-        # A thread keeps this deadline even if an agent blocks the loop.
-        deadline = threading.Timer(0.9 * self._grace, self._leave_now)
+        # A thread keeps this deadline even if an agent blocks the loop. uvicorn itself takes up to 0.3 s to stop.
+        deadline = threading.Timer(max(0.9 * self._grace, 0.5), self._leave_now)
         deadline.daemon = True
 
         def stop() -> None:
             if not self.started:
                 main.cancel()
-            loop.call_later(0.75 * self._grace, self._drop_connections)
+            loop.call_later(0.6 * self._grace, self._drop_connections)
 
         def on_signal(number: int, frame: object) -> None:
             if not self.should_exit:
@@ -132,8 +133,10 @@ class _Server(uvicorn.Server):
         has_runs = any(plane.trio.statistics().active_runs for each in self._exposed if (plane := each.plane))
         if has_runs:
             note("m4trix: An agent's cleanup or the store outlasted --grace, so some runs may have no stored end.")
+        elif not self._has_shut_down:
+            note("m4trix: The app's own shutdown outlasted --grace, and was cut off.")
         sys.stdout.flush()
-        os._exit(int(has_runs))
+        os._exit(0 if self._has_shut_down else 1)
 
     async def _serve_scope(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._lifespan if scope["type"] == "lifespan" else self._app)(scope, receive, send)
@@ -144,7 +147,7 @@ class _Server(uvicorn.Server):
         async def send_when_open(message: Message) -> None:
             if message["type"] == "lifespan.startup.complete":
                 for each in self._exposed:
-                    if each.plane is None:
+                    if each.plane is None and not each.was_given_plane:
                         await opened.enter_async_context(each.open())
             elif message["type"].endswith(".failed"):
                 return  # the exception follows, and is told once
@@ -158,6 +161,7 @@ class _Server(uvicorn.Server):
         try:
             async with AsyncExitStack() as opened:
                 await self._app(scope, receive_when_closed, send_when_open)
+            self._has_shut_down = True
         except Exception as error:
             self.failure, self.should_exit = error, True
             _UVICORN_LOG.disabled = True

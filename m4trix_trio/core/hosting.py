@@ -9,6 +9,7 @@ _ASYNCIO_ON_TRIO = (
     "no running event loop",
     "There is no current event loop",
     "inside a task",
+    "cannot determine the parent task",
     "unrecognized yield message",
 )
 
@@ -28,8 +29,8 @@ async def checkpoint() -> None:
     await trio.lowlevel.checkpoint()
 
 
-def explained(error: Exception) -> Exception:
-    """The error itself, or a clearer one if user code on Trio has awaited an asyncio library."""
+def explain_asyncio_error(error: Exception) -> Exception:
+    """Return the error, or one that names `aio.call` if it comes from awaiting an asyncio library on Trio."""
     if isinstance(error, InvocationError) or not _is_asyncio_on_trio(error, set()):
         return error
     clearer = InvocationError(

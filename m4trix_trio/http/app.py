@@ -17,6 +17,7 @@ from m4trix_trio import (
     Principal,
     StoreError,
     aio,
+    explain_asyncio_error,
 )
 
 from .endpoint import Endpoint
@@ -62,8 +63,12 @@ class ExposedNetwork:
 
     def configure(self, **options: Any) -> None:
         """Set defaults for the options of `open`, whoever calls it. This is how `m4trix serve` passes on its own."""
-        self._check_may_open()
         self._defaults = options
+
+    @property
+    def was_given_plane(self) -> bool:
+        """Whether `expose` had `plane=`, so that the app opens none."""
+        return self._given is not None
 
     @asynccontextmanager
     async def open(self, **options: Any) -> AsyncIterator[Any]:
@@ -72,7 +77,8 @@ class ExposedNetwork:
         It gives a `Plane` on Trio, and an `aio.Plane` on asyncio. The options are those of `network.run`, and `grace`:
         under an asyncio server, how many seconds runs get to end after SIGTERM or Ctrl-C.
         """
-        self._check_may_open()
+        if self._given is not None or self._is_open:
+            raise ArgumentError("This app has a plane already.")
         options = {**self._defaults, **options}
         if not isinstance(grace := options.pop("grace", GRACE), int | float) or not grace >= 0:
             raise ArgumentError(f"grace must be a number of seconds from 0, not {grace!r}.")
@@ -100,21 +106,14 @@ class ExposedNetwork:
         elif self._given is None:
             await aio.call_trio(self._serve, scope, *_from_trio(receive, send))
         else:  # that plane is not ours to drain, but the server cannot stop while a stream is open
-            stop = trio.CancelScope()
-            with on_stop_signal(partial(asyncio.get_running_loop().call_later, GRACE, stop.cancel)):
+            stop, grace = trio.CancelScope(), self._defaults.get("grace", GRACE)
+            with on_stop_signal(partial(asyncio.get_running_loop().call_later, grace, stop.cancel)):
                 await aio.call_trio(self._serve, scope, *_from_trio(receive, send), stop)
-
-    def _check_may_open(self) -> None:
-        if self._given is not None:
-            raise ArgumentError(
-                "This app was given a plane, so it cannot open one with a store or other options. Leave out plane=, "
-                "and take the plane from `async with app.open() as plane`."
-            )
-        if self._is_open:
-            raise ArgumentError("This app has a plane already.")
 
     @asynccontextmanager
     async def _open_on_trio(self, options: dict[str, Any]) -> AsyncIterator[Plane]:
+        if self._resources is not None and "resources" in options:
+            raise ArgumentError("This app was given resources= by expose. Give them there or to open, not to both.")
         manager = self._resources or nullcontext()
         async with (
             manager if isinstance(manager, AbstractAsyncContextManager) else manager() as resources,
@@ -136,7 +135,7 @@ class ExposedNetwork:
             pass
         except Exception as error:
             if (refusal := refusal_for(error)) is None or isinstance(error, StoreError):
-                log_error(self.network, "A request failed.", error)
+                log_error(self.network, "A request failed.", explain_asyncio_error(error))
             if not exchange.begun:
                 refusal = refusal or Refusal(500, "internal_error")
                 await exchange.respond(refusal.status, refusal.body, refusal.headers)

@@ -41,7 +41,7 @@ class PacingReader(Reader):
             if self._is_stalled:
                 return
             self._watch = capacity, self.release_flushes
-            self._flushes = released = self._flushes or trio.Event()
+            self._flushes = released = trio.Event() if self._flushes is None else self._flushes
             with trio.move_on_after(self._patience):
                 await released.wait()
             self._is_stalled = not released.is_set()

@@ -18,7 +18,7 @@ from ..agents.resources import Resources
 from ..core.codec import Draft
 from ..core.envelope import Envelope, Meta, StoredEvent
 from ..core.errors import EmitValidationError
-from ..core.hosting import explained
+from ..core.hosting import explain_asyncio_error
 from ..core.lifecycle import AgentError
 from ..core.principal import Principal
 from ..core.scheduling import Alarm, Pacer
@@ -165,7 +165,7 @@ class Worker(Mailbox):
             run.log(f'agent "{self.agent.id}" completed the run, and was cut off after end_grace')
 
     def _failed(self, error: Exception) -> None:
-        run, agent_id, error = self.run, self.agent.id, explained(error)
+        run, agent_id, error = self.run, self.agent.id, explain_asyncio_error(error)
         invalid_emit, self._invalid_emit = self._invalid_emit, None
         if invalid_emit is not None and invalid_emit is not error:
             self._failed(invalid_emit)

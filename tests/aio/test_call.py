@@ -1,12 +1,15 @@
 """asyncio functions in agents, whichever loop the program began with, and the errors for forgetting `aio`."""
 
 import asyncio
+import contextlib
 import contextvars
 import threading
 
 import aiohttp
 import aiohttp.web
+import anyio
 import asyncpg
+import httpx
 import pytest
 import trio
 import trio.lowlevel
@@ -16,6 +19,7 @@ import m4trix_trio as m
 from m4trix_trio import aio
 from m4trix_trio.stores import MemoryStore, StoreKey, open_sqlite_store
 from m4trix_trio.transports import open_redis_transport
+from tests.http.apps import exposed
 from tests.kit import Done, Start, Token, finisher, network_of, on
 
 
@@ -126,6 +130,38 @@ def test_a_pool_and_a_session_last_from_call_to_call(in_agent, dsn):
             await aio.call(close)
 
 
+def test_an_asyncio_manager_is_held_by_one_task_and_learns_how_its_block_ended(in_agent):
+    seen = []
+
+    @contextlib.asynccontextmanager
+    async def manager(fails_after):
+        async with anyio.create_task_group():
+            try:
+                async with asyncio.timeout(fails_after):
+                    yield "value"
+            except BaseException as error:
+                seen.append(failure := error)
+            else:
+                return
+        raise failure
+
+    @in_agent
+    async def logic(ctx):
+        async with aio.enter(manager, None) as value:
+            assert value == "value"
+        with pytest.raises(KeyError):
+            async with aio.enter(manager, None):
+                raise KeyError
+        with trio.CancelScope() as scope:
+            async with aio.enter(manager, None):
+                scope.cancel()
+                await trio.sleep_forever()
+        with pytest.raises(TimeoutError):
+            async with aio.enter(manager, 0.01):
+                await trio.sleep_forever()
+        assert list(map(type, seen)) == [KeyError, asyncio.CancelledError, TimeoutError]
+
+
 def test_our_own_loop_ends_with_trio_and_cancels_what_was_left_on_it():
     async def leave_a_task():
         return threading.current_thread(), asyncio.create_task(asyncio.sleep(1000))
@@ -139,12 +175,19 @@ async def with_timeout():
         await trio.lowlevel.checkpoint()
 
 
+async def in_a_task_group():
+    async with asyncio.TaskGroup():
+        pass
+
+
 async def in_a_nursery():
     async with trio.open_nursery() as nursery:
         nursery.start_soon(asyncio.sleep, 0)
 
 
-@pytest.mark.parametrize("mistake", [lambda: asyncio.sleep(0.01), lambda: asyncio.sleep(0), with_timeout, in_a_nursery])
+@pytest.mark.parametrize(
+    "mistake", [lambda: asyncio.sleep(0.01), lambda: asyncio.sleep(0), with_timeout, in_a_task_group, in_a_nursery]
+)
 def test_awaiting_asyncio_in_an_agent_or_a_tool_names_aio(in_agent, mistake):
     @m.tool
     async def mistaken() -> None:
@@ -163,6 +206,28 @@ async def test_so_does_it_under_invoke():
 
     with pytest.raises(m.InvocationError, match=r"aio\.call\("):
         await mistaken.invoke(Start())
+
+
+def test_so_does_it_in_the_hooks_of_an_app(on_asyncio, caplog):
+    async def auth(request):
+        await asyncio.sleep(0)
+
+    @contextlib.asynccontextmanager
+    async def resources():
+        yield [await asyncio.sleep(0)]
+
+    @on_asyncio
+    async def main():
+        app = exposed(auth=auth)
+        async with app.open(), httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            assert (await client.post("http://127.0.0.1/")).status_code == 500
+        assert "aio.call(" in caplog.text
+        with pytest.raises(m.InvocationError, match=r"aio\.call\("):
+            async with exposed(resources=resources).open():
+                pass
+        with pytest.raises(m.ArgumentError, match="not to both"):
+            async with exposed(resources=resources).open(resources=[]):
+                pass
 
 
 def test_calling_the_trio_api_from_asyncio_names_aio(on_asyncio, tmp_path):

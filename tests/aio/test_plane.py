@@ -6,6 +6,7 @@ import inspect
 import signal
 import threading
 
+import anyio
 import pytest
 import trio
 
@@ -144,6 +145,29 @@ def test_cancelling_the_asyncio_caller_cancels_the_run_and_waits_for_its_cleanup
             assert agent.log == ["cleaned up"]
             assert_nothing_left(plane)
             assert await agent.ending(plane) == CANCELLED
+
+
+def test_under_a_cancelled_anyio_scope_the_wait_for_cleanup_is_idle(on_asyncio):
+    class Counting(asyncio.Task):
+        cancellations = 0
+
+        def cancel(self, msg=None):
+            self.cancellations += 1
+            return super().cancel(msg)
+
+    async def execute(plane, scope):
+        with scope:
+            await plane.execute(Start())
+
+    @on_asyncio
+    async def main():
+        agent, scope = Lingerer(), anyio.CancelScope()
+        async with aio.open(agent.network) as plane:
+            caller = Counting(execute(plane, scope))
+            await agent.began.wait()
+            scope.cancel()
+            await caller
+        assert (agent.log, scope.cancelled_caught, caller.cancellations) == (["cleaned up"], True, 1)
 
 
 def test_whenever_start_is_cancelled_no_run_is_left_going(on_asyncio):

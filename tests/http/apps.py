@@ -1,5 +1,6 @@
 """One network, hosted in each way that `test_servers.py` serves."""
 
+import asyncio
 import os
 from contextlib import asynccontextmanager
 
@@ -19,7 +20,7 @@ network = performing(name="apps")
 
 
 def exposed(**options):
-    options |= {"trigger_events": [Start, Work], "inbound_events": [Answer], "auth": by_header}
+    options = {"trigger_events": [Start, Work], "inbound_events": [Answer], "auth": by_header} | options
     return expose(network, channel="client", **options)
 
 
@@ -65,8 +66,15 @@ async def failing(app):
     yield
 
 
+@asynccontextmanager
+async def dawdling(app):
+    yield
+    await asyncio.sleep(60)
+
+
 in_fastapi = mounted(alone, opening)
 given_a_plane = mounted(exposed(plane=lambda: given_a_plane.state.plane), with_own_plane)
 unopened = CORSMiddleware(Starlette(routes=[Mount("/", routes=[Mount("/agents", alone)])]))
 broken = mounted(alone, failing)
+slow = mounted(alone, dawdling)
 empty = FastAPI()

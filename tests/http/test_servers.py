@@ -132,6 +132,11 @@ def test_the_command_says_in_one_line_why_it_cannot_serve_an_app(app, cause, tmp
     assert (result.returncode, cause in result.stderr, result.stderr.count("\n")) == (1, True, 1)
 
 
+def test_the_command_says_when_it_cuts_off_the_apps_own_shutdown(tmp_path):
+    with serving("m4trix", "slow", tmp_path, "--grace", "1") as client:
+        assert ("own shutdown outlasted --grace" in stop(client), client.process.returncode) == (True, 1)
+
+
 def request(*headers, body=b"", line=b"POST / HTTP/1.1"):
     return b"\r\n".join([line, b"Host: x", b"Content-Length: %d" % len(body), *headers, b"", body])
 

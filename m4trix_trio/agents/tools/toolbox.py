@@ -32,7 +32,7 @@ from ...core.errors import (
     ToolOutputError,
     ToolTimeoutError,
 )
-from ...core.hosting import explained
+from ...core.hosting import explain_asyncio_error
 from ...folds.copying import copied
 from ...observe.tracer import TracedToolCall
 from ..host import Host
@@ -149,7 +149,7 @@ class Toolbox:
             except Exception as error:
                 if any(isinstance(leaf, _NOT_THE_TOOLS) for leaf in _leaves(error)):
                     raise
-                failure = explained(error)
+                failure = explain_asyncio_error(error)
             if failure is None or scope.cancel_called:  # it timed out, whatever its cleanup then raised
                 text = f'The tool "{tool.name}" did not finish within {tool.timeout:g} s. Its outcome is unknown.'
                 raise ToolTimeoutError(text, tool.name, text) from failure

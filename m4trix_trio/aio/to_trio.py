@@ -1,4 +1,4 @@
-"""Calls between asyncio and Trio, in both directions.
+"""Calls from asyncio to Trio.
 
 What must stay true: a call runs with a copy of its caller's context variables, its caller's cancellation reaches it,
 and the caller goes on only when the call has finished, cleanup included.
@@ -6,85 +6,27 @@ and the caller goes on only when the call has finished, cleanup included.
 
 import asyncio
 import inspect
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext
 from contextvars import copy_context
 from functools import partial
 from typing import Any, Generic, TypeVar, TypeVarTuple, overload
 
 import trio
 
-from m4trix_trio import InvocationError
+from m4trix_trio import InvocationError, explain_asyncio_error
 
-from .links import link_to_asyncio, link_to_trio
+from .links import check_function, link_to_trio
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
-async def call(fn: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-    """In an agent, a tool or a hook, await an asyncio function: on the host's loop, or under Trio on a loop of ours.
-
-    Cancelling this cancels the function, and waits for its cleanup.
-    """
-    link = link_to_asyncio()
-    _check_function("aio.call", fn)
-    await trio.lowlevel.checkpoint_if_cancelled()
-    caller, context = trio.lowlevel.current_task(), copy_context()
-    task: asyncio.Task[None]
-    results: list[T] = []
-    errors: list[BaseException] = []
-    cancellations: list[Callable[[], object]] = []
-
-    async def run() -> None:
-        try:
-            results.append(await fn(*args))
-        except BaseException as error:  # even SystemExit, which would stop the loop under everyone else
-            errors.append(error)
-
-    def start() -> None:
-        nonlocal task
-        task = link.loop.create_task(run(), context=context)
-        task.add_done_callback(lambda _: link.on_trio_thread(partial(trio.lowlevel.reschedule, caller)))
-
-    def abort(raise_cancelled: Callable[[], object]) -> trio.lowlevel.Abort:
-        cancellations.append(raise_cancelled)
-        link.schedule(lambda: task.cancel())
-        return trio.lowlevel.Abort.FAILED
-
-    link.schedule(start)
-    await trio.lowlevel.wait_task_rescheduled(abort)
-    if results:
-        if cancellations:
-            _keep_interrupt(cancellations[-1])
-        return results[0]
-    if errors and not isinstance(errors[0], asyncio.CancelledError):
-        raise _explained(errors.pop())
-    if cancellations:
-        cancellations[-1]()
-    raise InvocationError("Something on the asyncio side cancelled the function that aio.call was awaiting.")
-
-
-def _keep_interrupt(raise_cancelled: Callable[[], object]) -> None:
-    """A cancellation comes again at the next checkpoint, so the result can be returned. Ctrl-C comes only once."""
-    with suppress(trio.Cancelled):
-        raise_cancelled()
-
-
-def _explained(error: BaseException) -> BaseException:
-    """A Trio function on asyncio finds no Trio task, or hands asyncio something that only Trio can wait for."""
-    signs = "must be called from async context", "Task got bad yield", "can only be called from async context"
-    if type(error) is not RuntimeError or not any(sign in str(error) for sign in signs):
-        return error
-    clearer = InvocationError("A function under aio.call awaited the Trio API. Await it through aio.call_trio.")
-    clearer.__cause__ = error
-    return clearer
-
-
-def _check_function(name: str, fn: object) -> None:
-    if inspect.iscoroutine(fn):
-        fn.close()
-        raise InvocationError(f"{name} takes a function and its arguments, as in {name}({fn.__name__}, ...).")
+def _shield_from_anyio() -> AbstractContextManager[object]:
+    """A cancelled anyio scope, such as Starlette's, cancels its task again at every turn, so waiting would spin."""
+    anyio = sys.modules.get("anyio")
+    return nullcontext() if anyio is None else anyio.CancelScope(shield=True)
 
 
 class TrioCall(Generic[T]):
@@ -122,7 +64,8 @@ class TrioCall(Generic[T]):
         while not self.done and (cancellation is not None or not until()):
             self._wakeup = self._link.loop.create_future()
             try:
-                await self._wakeup
+                with nullcontext() if cancellation is None else _shield_from_anyio():
+                    await self._wakeup
             except asyncio.CancelledError as error:
                 cancellation = error
                 self.cancel()
@@ -150,7 +93,7 @@ class TrioCall(Generic[T]):
         except trio.Cancelled:
             self.error = asyncio.CancelledError("The Trio program is ending.")
         except BaseException as error:
-            self.error = error
+            self.error = explain_asyncio_error(error) if isinstance(error, Exception) else error
 
     def _finish(self) -> None:
         self.done = True
@@ -177,7 +120,7 @@ async def call_trio(fn: Callable[[*Args], Any], *args: *Args) -> Any:
     Under `aio.call` it goes back to the Trio run that the call came from, so it can take `ctx.emit` and its like.
     Cancelling this cancels the function, and waits for its cleanup.
     """
-    _check_function("aio.call_trio", fn)
+    check_function("aio.call_trio", fn)
     return await TrioCall(fn, *args).result()
 
 
