@@ -7,9 +7,10 @@ from contextlib import suppress
 
 class Proxy:
     def __init__(self, port):
-        self._target = port
+        #: The port that new connections go to.
+        self.target = port
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self._sockets = set()
+        self._sockets, self._silenced = set(), set()
         self._replies_with, self._requests_with = [], []
         self.port = self._listener.getsockname()[1]
         #: What clients sent.
@@ -30,7 +31,7 @@ class Proxy:
         self.flowing.set()
 
     def instead_of(self, url):
-        return url.replace(f":{self._target}", f":{self.port}")
+        return url.replace(f":{self.target}", f":{self.port}")
 
     def cut_reply_with(self, text):
         """Drop the next connection whose server sends this, before the client gets it."""
@@ -43,11 +44,15 @@ class Proxy:
     def cut_all(self):
         self._cut(*self._sockets)
 
+    def silence_all(self):
+        """Discard whatever the open connections carry from now on, as a firewall that has forgotten them does."""
+        self._silenced |= self._sockets
+
     def _accept(self):
         with suppress(OSError):
             while True:
                 client, upstream, doomed = self._listener.accept()[0], socket.socket(), threading.Event()
-                if upstream.connect_ex(("127.0.0.1", self._target)):
+                if upstream.connect_ex(("127.0.0.1", self.target)):
                     client.close()
                     upstream.close()
                     continue
@@ -60,6 +65,8 @@ class Proxy:
         with suppress(OSError):
             while data := source.recv(65536):
                 self.flowing.wait()
+                if source in self._silenced:
+                    continue
                 if not is_reply:
                     self.sent.append(data)
                     if _takes(self._requests_with, data):

@@ -1,9 +1,13 @@
 """History in a schema of a PostgreSQL database, which any number of servers can share.
 
+A pooler may give each transaction another session, and lend that session to another program afterwards. So every
+transaction brings its own settings, in the round trip of its first statement, and they end with it.
+
 Its text columns are `bytea`, since `text` refuses NUL. No error holds the connection string.
 """
 
 import itertools
+import math
 import re
 import time
 from collections import deque
@@ -16,21 +20,34 @@ import trio
 
 from ..core.errors import ArgumentError, StoreError, StoreFormatError
 from ..extras import needs_extra
-from .sql import FORMAT_VERSION, Connection, DisconnectedError, Select, Wanted, migrations_from, newer_format
+from .sql import (
+    FORMAT_VERSION,
+    Connection,
+    DisconnectedError,
+    Select,
+    Wanted,
+    damaged_row,
+    migrations_from,
+    newer_format,
+)
 
 with needs_extra("postgres"):
     import psycopg
     from psycopg.conninfo import conninfo_to_dict
     from psycopg.pq import Format
-    from psycopg.sql import Identifier
+    from psycopg.sql import SQL, Identifier
 
 OPEN_SECONDS = 30
 _TYPES = {"serial": "bigint GENERATED ALWAYS AS IDENTITY", "integer": "bigint", "text": "bytea", "blob": "bytea"}
-_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "30000", "fallback_application_name": "m4trix"}
+_DEFAULTS = {
+    "connect_timeout": "5",
+    "tcp_user_timeout": "30000",
+    "keepalives_idle": "30",  # so that a firewall does not forget an idle connection
+    "fallback_application_name": "m4trix",
+}
 _SETTINGS = {
     # A frozen server must not keep its locks.
     "idle_in_transaction_session_timeout": "5s",
-    "default_transaction_isolation": "read committed",
     # Every statement has its index, however small the tables were when they were last analysed.
     "enable_seqscan": "off",
     "enable_hashjoin": "off",
@@ -39,12 +56,20 @@ _SETTINGS = {
     "plan_cache_mode": "force_generic_plan",
 }
 _SCHEMA_LOCK = int.from_bytes(b"m4trix")
+#: The SQLSTATEs worth another try on a new connection: a failed connection, a conflict between transactions, a server
+#: that is read-only during a failover, an ended session, and a shutdown.
+_TRANSIENT_STATES = ("08", "40", "25006", "25P03", "57P")
+#: A connection that was idle for `IDLE_SECONDS` may have been dropped on the way with no notice. It counts as dead
+#: unless its first answer comes within `FIRST_ANSWER_SECONDS`.
+IDLE_SECONDS = 1
+FIRST_ANSWER_SECONDS = 2
 
 
-class _Patient(psycopg.Connection[Any]):
+class _InterruptibleConnection(psycopg.Connection[Any]):
     """Waits for the server only while the answer is wanted. A server that is frozen would not heed a cancel request."""
 
     wanted: Wanted = staticmethod(lambda: True)
+    first_answer_deadline = math.inf
 
     def wait(self, gen: Generator[Any, Any, Any], *arguments: Any, **options: Any) -> Any:
         return super().wait(self._watched(gen), *arguments, **options)
@@ -52,33 +77,65 @@ class _Patient(psycopg.Connection[Any]):
     def _watched(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         try:
             state = next(steps)
-            while (ready := (yield state)) or self.wanted():  # psycopg sends nothing ready ten times a second
+            while (ready := (yield state)) or self._keeps_waiting():  # psycopg wakes it ten times a second
                 state = steps.send(ready)
         except StopIteration as end:
             return end.value
         raise psycopg.OperationalError("it did not answer")
 
+    def _keeps_waiting(self) -> bool:
+        return self.wanted() and time.monotonic() < self.first_answer_deadline
+
 
 class _Connection(Connection):
     for_update = " FOR UPDATE"
 
-    def __init__(self, parameters: dict[str, Any], schema: str) -> None:
-        self.raw = raw = _Patient.connect(autocommit=True, cursor_factory=psycopg.RawCursor, **parameters)
+    def __init__(self, parameters: dict[str, Any], schema: str, read_only: bool) -> None:
+        self.raw = raw = _InterruptibleConnection.connect(
+            autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **parameters
+        )
         self._cursor = raw.cursor(binary=True)
         adapters = self._cursor.adapters
         adapters.register_loader("bytea", adapters.get_loader(adapters.types["text"].oid, Format.BINARY))  # type: ignore[arg-type]
-        self._settings: dict[str, str] | None = {**_SETTINGS, "search_path": Identifier(schema).as_string(raw)}
+        self._read_only = read_only
+        self._in_transaction = False
+        self.idle_since = math.inf
+        # Unless it is named last, a temporary table that another program left in the session hides one of ours.
+        settings = {**_SETTINGS, "search_path": f"{Identifier(schema).as_string(raw)}, pg_temp"}
+        self._configure = (
+            SQL(
+                "SELECT pg_is_in_recovery(), pg_backend_pid(), concat({}, CASE current_setting('synchronous_commit')"
+                " WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END) IS NULL"
+            )
+            .format(SQL(", ").join(SQL("set_config({}, {}, true)").format(*each) for each in settings.items()))
+            .as_bytes(raw)
+        )
 
     def begin_use(self, wanted: Wanted) -> None:
+        now = time.monotonic()
         self.raw.wanted = wanted
-        if self._settings is not None:
-            self.raw.execute(
-                "SELECT set_config(name, value, false) FROM unnest($1::text[], $2::text[]) AS given (name, value)"
-                " UNION ALL SELECT set_config('synchronous_commit', 'on', false)"
-                " WHERE current_setting('synchronous_commit') = 'off'",
-                (list(self._settings), list(self._settings.values())),
-            )
-            self._settings = None
+        if now - self.idle_since >= IDLE_SECONDS:
+            self.raw.first_answer_deadline = now + FIRST_ANSWER_SECONDS
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """After an error the transaction is still open, and the caller must close the connection."""
+        begun = self.raw.execute(b"BEGIN ISOLATION LEVEL READ COMMITTED; " + self._configure, prepare=False)
+        self._check_session(begun.set_result(-1))
+        self._in_transaction = True
+        yield
+        self.execute("COMMIT")
+        self._in_transaction = False
+
+    def _check_session(self, configured: psycopg.Cursor[Any]) -> None:
+        is_standby, process_id, _ = configured.fetchall()[0]
+        self.raw.first_answer_deadline = math.inf
+        if is_standby and not self._read_only:  # its reads, too, could lack what this store has written
+            raise psycopg.OperationalError("it is a standby. Connect to the primary, or pass read_only=True")
+        # A prepared statement saves planning, but lives in its session. A pooler greets a client with a made-up
+        # process id, so the real one shows that the session is ours alone.
+        if process_id == self.raw.info.backend_pid:
+            self.raw.prepare_threshold = 5
 
     def select_named(
         self, context: int, value: str, low: int, high: int, order: str, count: int, column: str = "name"
@@ -96,7 +153,14 @@ class _Connection(Connection):
 
     def execute(self, statement: str, *parameters: object) -> list[Any]:
         values = [each.encode() if isinstance(each, str) else each for each in parameters]
-        result = self._cursor.execute(_numbered(statement), values).pgresult
+        if self._in_transaction:
+            self._cursor.execute(_numbered(statement), values)
+        else:
+            with self.raw.pipeline():  # one round trip, and one implicit transaction
+                configured = self.raw.execute(self._configure)
+                self._cursor.execute(_numbered(statement), values)
+            self._check_session(configured)
+        result = self._cursor.pgresult
         return self._cursor.fetchall() if result and result.nfields else []
 
 
@@ -111,6 +175,8 @@ class Postgres:
 
     def __init__(self, dsn: str, schema: str, read_only: bool) -> None:
         self._parameters = {**_DEFAULTS, **_parsed(dsn), "client_encoding": "UTF8"}
+        if "," in self._parameters.get("host", "") and not read_only:  # else libpq takes the first, even a standby
+            self._parameters.setdefault("target_session_attrs", "read-write")
         self._schema = schema
         self._read_only = read_only
         self._idle: deque[_Connection] = deque()
@@ -121,10 +187,8 @@ class Postgres:
             return time.monotonic() < deadline
 
         try:
-            with self._using(wanted) as db:
-                db.execute("BEGIN")
+            with self._using(wanted) as db, db.transaction():
                 self._prepare(db)
-                db.execute("COMMIT")
         except BaseException:
             self.close()
             raise
@@ -143,10 +207,8 @@ class Postgres:
     def writing(self, wanted: Wanted) -> Iterator[Connection]:
         if self._read_only:
             raise StoreError(f"{self} was opened with read_only=True.")
-        with self._using(wanted) as db:
-            db.execute("BEGIN")
+        with self._using(wanted) as db, db.transaction():
             yield db
-            db.execute("COMMIT")
 
     def erase_deleted(self) -> None:
         """That is for the server's own vacuum."""
@@ -159,7 +221,7 @@ class Postgres:
     def _take(self) -> _Connection:
         with suppress(IndexError):
             return self._idle.pop()
-        return _Connection(self._parameters, self._schema)
+        return _Connection(self._parameters, self._schema, self._read_only)
 
     @contextmanager
     def _using(self, wanted: Wanted) -> Iterator[_Connection]:
@@ -172,14 +234,18 @@ class Postgres:
             except BaseException:
                 db.raw.close()
                 raise
+            db.idle_since = time.monotonic()
             self._idle.append(db)
         except psycopg.Error as error:
-            # The classes of connection failures, conflicts between transactions, ended sessions and shutdowns.
-            passing = (error.sqlstate or "08").startswith(("08", "40", "25P03", "57P"))
-            kind = DisconnectedError if passing and not isinstance(error, psycopg.ProgrammingError) else StoreError
-            raise kind(f"{self} failed: {str(error).partition(chr(10))[0]}") from None
+            message = f"{self} failed: {str(error).partition(chr(10))[0]}"
+            if isinstance(error, psycopg.ProgrammingError) or not (error.sqlstate or "08").startswith(
+                _TRANSIENT_STATES
+            ):
+                raise StoreError(message) from None
+            self.close()  # whatever broke this connection has probably broken the idle ones too
+            raise DisconnectedError(message) from None
         except (ArgumentError, UnicodeError) as error:  # from reading an event
-            raise StoreFormatError(f"{self} is damaged: an event cannot be read. Restore it.") from error
+            raise damaged_row(self) from error
 
     def _prepare(self, db: _Connection) -> None:
         db.execute("SELECT pg_advisory_xact_lock(?)", _SCHEMA_LOCK)  # servers that start together take turns

@@ -112,13 +112,19 @@ class Database(Protocol):
         """A transaction. It waits for other writers for as long as it is wanted."""
 
     def erase_deleted(self) -> None:
-        """Remove the copies of deleted rows that a log still holds."""
+        """Remove the copies of deleted rows that a log still holds. It is called between the writer's transactions."""
 
     def close(self) -> None: ...
 
 
 class DisconnectedError(StoreError):
     """No fault of the statement, so it is worth another try. A commit may or may not have happened."""
+
+
+def damaged_row(store: object) -> StoreFormatError:
+    return StoreFormatError(
+        f"{store} has a damaged row: an event cannot be read. Restore the store, or delete the event's context."
+    )
 
 
 def newer_format(store: object, version: int) -> StoreFormatError:

@@ -57,7 +57,7 @@ async def test_ready_writes_share_a_commit_that_is_flushed_whatever_the_database
         async with trio.open_nursery() as nursery:
             for _ in range(50):
                 nursery.start_soon(store.append, KEY, [new_event()])
-        assert await store._access.read(lambda db: db.execute("SHOW synchronous_commit")) == [("on",)]
+        assert await store._access.write(lambda db: db.execute("SHOW synchronous_commit")) == [("on",)]
     assert sql(dsn, "SELECT count(*), count(DISTINCT xmin::text) <= 2 FROM m4trix.events") == [(50, True)]
 
 
