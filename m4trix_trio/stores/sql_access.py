@@ -27,6 +27,8 @@ READERS = 4
 MAX_GROUP_WRITES = 256
 #: How long one call goes on trying to reach the database.
 RECONNECT_SECONDS = 5
+#: In the writer's queue, a call of `Database.erase_deleted`.
+_ERASE = object()
 
 
 class _Call:
@@ -43,20 +45,28 @@ class Access:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._readers = trio.CapacityLimiter(READERS)
+        #: A thread for leases, so that they wait for no reader.
+        self._urgent = trio.CapacityLimiter(1)
         self._writes: deque[_Call] = deque()
         self._more = Alarm()
         self._closed = False
         self._courtesy = Courtesy.shared()
 
-    async def read(self, work: Callable[[Connection], T]) -> T:
+    async def read(self, work: Callable[[Connection], T], *, urgent: bool = False) -> T:
         require_trio()
-        return await self._beside_the_writer(self._database.reading, work)
+        return await self._beside_the_writer(self._database.reading, work, self._urgent if urgent else self._readers)
 
     async def write(self, work: Append | Callable[[Connection], Any], *, urgent: bool = False) -> Any:
         """An append joins a group. Any other work has a transaction of its own, and if `urgent` waits for no group."""
         require_trio()
         if urgent and self._database.writes_in_parallel and callable(work):
-            return await self._beside_the_writer(self._database.writing, work)
+            return await self._beside_the_writer(self._database.writing, work, self._urgent)
+        return await self._queue(work, urgent)
+
+    async def erase_deleted(self) -> None:
+        await self._queue(_ERASE, urgent=False)
+
+    async def _queue(self, work: object, urgent: bool) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
         self._check_open()
         (self._writes.appendleft if urgent else self._writes.append)(call := _Call(work))
@@ -68,9 +78,6 @@ class Access:
         if isinstance(call.result, Exception):
             raise call.result
         return call.result
-
-    async def erase_deleted(self) -> None:
-        await trio.to_thread.run_sync(self._database.erase_deleted, limiter=self._readers)
 
     def close(self) -> None:
         self._closed = True
@@ -94,12 +101,16 @@ class Access:
                     await trio.to_thread.run_sync(self._commit, group, limiter=limiter)
                 for call in group:
                     call.done.ring()
-            for _ in range(READERS):  # no read may be under way when the connections close
-                await self._readers.acquire_on_behalf_of(object())
+            for threads in self._readers, self._urgent:  # none may be at work when the connections close
+                for _ in range(int(threads.total_tokens)):
+                    await threads.acquire_on_behalf_of(object())
             await trio.to_thread.run_sync(self._database.close, limiter=limiter)
-            self._readers.total_tokens += 1  # so that a late read learns that the store is closed
+            for threads in self._readers, self._urgent:
+                threads.total_tokens += 1  # so that a late call learns that the store is closed
 
-    async def _beside_the_writer(self, block: _Block, work: Callable[[Connection], T]) -> T:
+    async def _beside_the_writer(
+        self, block: _Block, work: Callable[[Connection], T], threads: trio.CapacityLimiter
+    ) -> T:
         def perform() -> T:
             self._check_open()
             return self._perform(block, work, [call])
@@ -107,7 +118,7 @@ class Access:
         call = _Call(work)
         try:
             with self._courtesy.extended():
-                return await trio.to_thread.run_sync(perform, limiter=self._readers, abandon_on_cancel=True)
+                return await trio.to_thread.run_sync(perform, limiter=threads, abandon_on_cancel=True)
         finally:
             call.wanted = False
 
@@ -119,6 +130,9 @@ class Access:
         if not (group := [call for call in group if call.wanted]):
             return
         try:
+            if group[0].work is _ERASE:
+                self._database.erase_deleted()
+                return
             results = self._perform(self._database.writing, work, group)
         except Exception as error:
             if len(group) > 1 and not isinstance(error, DisconnectedError):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ..core.envelope import StoredEvent
+from ..core.errors import StoreFormatError
 from .interface import ANY, StoreKey
 from .ledger import Claim, Entry, Record
 from .sql import Connection
@@ -84,13 +85,20 @@ class SqlLedger:
             " WHERE runs.token = given.id AND events.context = runs.context AND events.run_id = runs.run_id"
         )
         histories: dict[str, list[bytes | str]] = {token: [] for token in tokens}
-        for token, _, body in sorted(await self._access.read(lambda db: db.over("id", [(t,) for t in tokens], query))):
+        try:
+            rows = await self._access.read(lambda db: db.over("id", [(token,) for token in tokens], query))
+        except StoreFormatError:
+            # A damaged row must not hold up the other runs. Its own run gets a body that is no event, and is refused.
+            if len(tokens) == 1:
+                return {token: [b""] for token in tokens}
+            return {token: (await self.histories([token]))[token] for token in tokens}
+        for token, _, body in sorted(rows):
             histories[token].append(body)
         return histories
 
     async def owned(self, plane: str, network: str) -> set[Claim]:
         query = "SELECT token, fence FROM runs WHERE network = ? AND owner = ?"
-        return set(await self._access.read(lambda db: db.execute(query, network, plane)))
+        return set(await self._access.read(lambda db: db.execute(query, network, plane), urgent=True))
 
     async def release(self, plane: str, network: str, families: Collection[Claim] | None) -> None:
         def release(db: Connection) -> None:

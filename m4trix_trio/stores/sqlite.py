@@ -16,13 +16,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..core.errors import ArgumentError, StoreError, StoreFormatError
-from .sql import FORMAT_VERSION, Connection, Select, Wanted, migrations_from, newer_format
+from .sql import FORMAT_VERSION, Connection, Select, Wanted, damaged_row, migrations_from, newer_format
 
 T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"m4tx")
 _TYPES = {"serial": "INTEGER", "integer": "INTEGER", "text": "TEXT", "blob": "BLOB"}
 
+#: The first with `RETURNING`.
+OLDEST_SQLITE = (3, 35)
 #: How long to wait for another process, when opening or reading. A write waits for as long as its caller does.
 PATIENCE_SECONDS = 30
 #: Each run writes to pages of its own in five indexes, and the default cache holds those of a few hundred runs.
@@ -51,6 +53,11 @@ class SqliteFile:
     writes_in_parallel = False
 
     def __init__(self, path: Path, read_only: bool) -> None:
+        if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+            raise StoreError(
+                f"The SQLite store needs SQLite {'.'.join(map(str, OLDEST_SQLITE))} or later, and this Python has "
+                f"{sqlite3.sqlite_version}. Use a Python with a newer SQLite, or the PostgreSQL store."
+            )
         self._path = path
         self._readers: deque[sqlite3.Connection] = deque()
         self._writer: sqlite3.Connection | None = None
@@ -106,8 +113,14 @@ class SqliteFile:
                 yield _Connection(db)
 
     def erase_deleted(self) -> None:
-        with self._explained(), closing(self._connect("rw", timeout=1)) as db:
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        """Before SQLite 3.51.3, a checkpoint beside another connection's write can corrupt the file."""
+        assert self._writer is not None
+        with self._explained():
+            self._writer.execute("PRAGMA busy_timeout = 1000")  # for reads that still use the log
+            try:
+                self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            finally:
+                self._writer.execute("PRAGMA busy_timeout = 0")
 
     def close(self) -> None:
         for db in filter(None, (*self._readers, self._writer)):
@@ -120,7 +133,10 @@ class SqliteFile:
 
     def _connect(self, mode: str, timeout: float = 0) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode={mode}"
-        return sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
+        db = sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
+        # On macOS a plain fsync stops at the drive's cache. Readers need it too: the last to close merges the log.
+        db.execute("PRAGMA fullfsync = ON")
+        return db
 
     def _check_owner_before_recovery(self) -> None:
         """Any ordinary read would roll a crashed writer's journal back. A file that is being made may not parse."""
@@ -183,8 +199,11 @@ class SqliteFile:
             raise StoreError(
                 f"The SQLite store {self._path} failed: {getattr(error, 'strerror', None) or error}."
             ) from error
-        except (ArgumentError, UnicodeError) as error:  # from reading an event
-            raise self._damaged("an event cannot be read") from error
+        except (
+            ArgumentError,
+            UnicodeError,
+        ) as error:  # from reading an event; the file itself is sound, so writes go on
+            raise damaged_row(self._path) from error
 
 
 @contextmanager

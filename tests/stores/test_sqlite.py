@@ -220,6 +220,32 @@ async def test_deleted_text_is_in_no_file_while_the_store_is_still_open(path):
         assert (await trio.run_process(["grep", "-r", "SECRETWORD", path.parent], check=False)).returncode == 1
 
 
+async def test_erasing_is_done_on_the_writers_connection_and_every_connection_flushes_fully(path, monkeypatch):
+    seen, connect = {}, sqlite.SqliteFile._connect
+
+    def traced(*arguments, **options):
+        (db := connect(*arguments, **options)).set_trace_callback(seen.setdefault(db, []).append)
+        assert db.execute("PRAGMA fullfsync").fetchall() == [(1,)]
+        return db
+
+    monkeypatch.setattr(sqlite.SqliteFile, "_connect", traced)
+    async with open_sqlite_store(path) as store:
+        await store.append(KEY, [new_event()])
+        await store.read_context(KEY)
+        await store.delete_context(KEY)
+        await store.delete_contexts(older_than=0)
+    (writer,) = [each for each in seen.values() if "BEGIN IMMEDIATE" in each]
+    assert [each for each in seen.values() if "wal_checkpoint" in str(each)] == [writer]
+
+
+async def test_a_sqlite_that_is_too_old_is_refused_before_a_file_is_made(path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")
+    with pytest.raises(StoreError, match=r"needs SQLite 3\.35 or later, and this Python has 3\.34\.1"):
+        await one_event(path)
+    assert not path.parent.exists()
+
+
 async def test_read_only_makes_and_writes_nothing(path):
     with pytest.raises(StoreError, match="no file"):
         await history(path)
