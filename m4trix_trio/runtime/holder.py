@@ -16,14 +16,13 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..core.codec import Draft
-from ..core.envelope import Meta, new_id
+from ..core.envelope import Meta
 from ..core.lifecycle import RunEnd
 from ..core.limits import Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
 from ..core.scheduling import ungrouped
-from ..stores import StoreKey
-from ..stores.interface import duplicate_run
+from ..stores.interface import duplicate_run, hold_context
 from ..wiring.routes import Route
 from . import endings
 from .endings import Ending
@@ -53,8 +52,7 @@ class HeldRun(LiveRun):
         fence: Fence | None,
         caller: Worker | None = None,
     ) -> None:
-        key, store = StoreKey.of(new_id() if context_id is None else context_id, principal), services.store
-        self.context_hold = store.hold(key, named=context_id is not None) if hasattr(store, "hold") else None
+        key, self.context_hold = hold_context(services.store, context_id, principal)
         super().__init__(services, key, run_id, principal, limits, self.context_hold, fence, caller)
         self._start = start
         #: The causation id of the start event, if a bridge was given one for it.

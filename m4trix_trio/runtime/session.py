@@ -13,7 +13,8 @@ from ..core.errors import ArgumentError, SessionClosedError, SessionExistsError,
 from ..core.limits import LimitOptions
 from ..core.outcome import Outcome
 from ..core.principal import Principal
-from ..stores import Store, StoreKey
+from ..stores import Store
+from ..stores.interface import hold_context
 from ..wiring.setup import Channel
 from .fence import Fence
 from .stream import EventStream
@@ -66,9 +67,9 @@ async def open_session(
     principal: Principal | None,
 ) -> AsyncIterator[Session]:
     checks.choice("mode", mode, ("create", "resume"))
-    key = StoreKey.of(context_id, principal)
+    checks.identifier("context_id", context_id)
     await trio.lowlevel.checkpoint()
-    hold = store.hold(key, named=True) if hasattr(store, "hold") else None
+    key, hold = hold_context(store, context_id, principal)
     try:
         head = (await store.read_context(key, limit=1)).head
         if mode == "create" and head is not None:

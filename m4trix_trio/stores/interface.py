@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Final, NamedTuple, Protocol, Self
 import attrs
 
 from ..core import checks
-from ..core.envelope import StoredEvent
+from ..core.envelope import StoredEvent, new_id
 from ..core.errors import ArgumentError, DuplicateRunError, FencedError, StoreTimeoutError
 from ..core.principal import Principal, checked_principal
 
@@ -156,6 +156,25 @@ class Store(ABC):
         `named` says that a caller gave the context's id. A store that wraps another passes this on.
         """
         return None
+
+    def hold_new(self, namespace: str) -> tuple[StoreKey, ContextHold | None]:
+        """Make the key of a new context, with an id of 32 hex digits that nobody can guess, and `hold` it.
+
+        A store that evicts can make ids that it will know again. A store that wraps another passes this on.
+        """
+        key = StoreKey(namespace, new_id())
+        return key, self.hold(key, named=False) if hasattr(self, "hold") else None
+
+
+def hold_context(
+    store: Store, context_id: str | None, principal: Principal | None
+) -> tuple[StoreKey, ContextHold | None]:
+    """Hold the context that a caller named, or else a new one. The store need not be a subclass of `Store`."""
+    if context_id is None:
+        namespace = StoreKey.namespace_of(principal)
+        return store.hold_new(namespace) if hasattr(store, "hold_new") else Store.hold_new(store, namespace)
+    key = StoreKey.of(context_id, principal)
+    return key, store.hold(key, named=True) if hasattr(store, "hold") else None
 
 
 def checked_store(store: Store) -> Store:

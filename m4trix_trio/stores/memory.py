@@ -4,7 +4,6 @@ A context is either held by a live run, and then safe, or idle. Only idle contex
 the bounds. A network may serve several threads, so a lock guards the tables.
 """
 
-import sys
 import threading
 import time
 from collections import OrderedDict
@@ -15,21 +14,22 @@ from ..core.envelope import StoredEvent
 from ..core.errors import ContextExpiredError
 from ..core.hosting import checkpoint
 from .interface import ANY, OWN_NAMESPACES, PAGE_EVENTS, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
+from .memory_absent import AbsentContexts
 from .memory_log import MemoryLog
-
-REMEMBERED_DROPS = 100_000
 
 
 class _Context(MemoryLog):
     """A log and its standing in the store. It is also the `ContextHold` of each of its runs."""
 
-    __slots__ = ("holds", "key", "named", "store")
+    __slots__ = ("holds", "issued", "key", "named", "store")
 
-    def __init__(self, store: "MemoryStore", key: StoreKey) -> None:
+    def __init__(self, store: "MemoryStore", key: StoreKey, issued: bool) -> None:
         super().__init__()
         self.store = store
         self.key = key
-        self.holds = 0
+        #: Whether the store made its id.
+        self.issued = issued
+        self.holds = 1
         self.named = False
 
     @property
@@ -49,7 +49,7 @@ class MemoryStore(Store):
 
     A context is dropped `ttl` seconds after its last event, or when more than `max_contexts` have no
     live run: first those whose id no caller gave, and of those the least recently used. A run started
-    in a named context that was dropped raises `ContextExpiredError`, until `delete_context` clears it.
+    in any context that was dropped raises `ContextExpiredError`, until `delete_context` clears it.
     """
 
     def __init__(
@@ -64,28 +64,43 @@ class MemoryStore(Store):
         self._expiry: OrderedDict[_Context, float] = OrderedDict()
         #: The idle contexts, least recently used first: the unnamed, then the named.
         self._by_use: tuple[OrderedDict[_Context, None], ...] = (OrderedDict(), OrderedDict())
-        #: Which bound dropped a named context, by its key's hash.
-        self._dropped: OrderedDict[int, str] = OrderedDict()
+        self._absent = AbsentContexts()
 
-    def hold(self, key: StoreKey, *, named: bool) -> _Context:
+    def hold_new(self, namespace: str) -> tuple[StoreKey, _Context]:
+        key = self._absent.issue(namespace)
         with self._lock:
-            if named:
-                self._expire()
-                if bound := self._dropped.get(hash(key)):
-                    raise ContextExpiredError(
-                        f"The in-memory store dropped context {key.context_id!r} at its bound {bound}, so a new run "
-                        "would miss the history. Raise that bound, keep history on disk with open_sqlite_store, or "
-                        "call store.delete_context to start the context over."
-                    )
-            if (context := self._contexts.get(key)) is None:
-                context = self._contexts[key] = _Context(self, key)
-                if named and key[0].startswith(OWN_NAMESPACES):
-                    context.holds = 1  # this hold is never released
-            elif not context.holds:
+            context = self._contexts[key] = _Context(self, key, True)
+        return key, context
+
+    def hold(self, key: StoreKey, *, named: bool) -> _Context | None:
+        with self._lock:
+            try:
+                return self._hold(key, named)
+            except ContextExpiredError:
+                if named:
+                    raise
+                return None  # a reader came too late, and there is nothing left to keep
+
+    def _hold(self, key: StoreKey, named: bool) -> _Context:
+        if named:
+            self._expire()
+        if (context := self._contexts.get(key)) is None:
+            if self._absent.has_lost_history(key, issued=(issued := self._absent.was_issued(key))):
+                raise ContextExpiredError(
+                    f"The in-memory store dropped context {key.context_id!r} at ttl={self._ttl} or max_contexts="
+                    f"{self._max_contexts}, so a new run would miss the history. Raise those bounds, keep history on "
+                    "disk with open_sqlite_store, or call store.delete_context to start the context over."
+                )
+            self._absent.remove(key)
+            context = self._contexts[key] = _Context(self, key, issued)
+            if named and key[0].startswith(OWN_NAMESPACES):
+                context.holds += 1  # this hold is never released
+        else:
+            if not context.holds:
                 self._wake(context)
             context.holds += 1
-            context.named |= named
-            return context
+        context.named |= named
+        return context
 
     async def append(
         self,
@@ -99,7 +114,7 @@ class MemoryStore(Store):
         await checkpoint()
         with self._lock:
             # Without a hold, nothing says that the id was generated.
-            context = self.hold(key, named=not (key in self._contexts and self._contexts[key].holds))
+            context = self._hold(key, named=not (key in self._contexts and self._contexts[key].holds))
             try:
                 return context.append(key, events, expected_head, new_run)
             finally:
@@ -134,11 +149,13 @@ class MemoryStore(Store):
     async def delete_context(self, key: StoreKey) -> None:
         await checkpoint()
         with self._lock:
-            self._dropped.pop(hash(key), None)
-            if context := self._contexts.get(key):
+            if (context := self._contexts.get(key)) is None:
+                self._absent.remove(key)
+                self._absent.add(key, issued=self._absent.was_issued(key), lost_history=False)
+            else:
                 context.clear()
                 if not context.holds:
-                    self._drop(context, None)
+                    self._drop(context)
 
     async def list_contexts(self, namespace: str | None = None) -> list[StoreKey]:
         await checkpoint()
@@ -159,29 +176,29 @@ class MemoryStore(Store):
             if context.holds:
                 return
             if not context.events:
-                del self._contexts[context.key]
+                self._remove(context)
                 return
             self._expire()
             self._expiry[context] = self._clock() + self._ttl
             self._by_use[context.named][context] = None
             if len(self._expiry) > self._max_contexts:
-                self._drop(next(iter(self._by_use[0] or self._by_use[1])), f"max_contexts={self._max_contexts}")
+                self._drop(next(iter(self._by_use[0] or self._by_use[1])))
 
     def _expire(self) -> None:
         now = self._clock()
         while self._expiry and self._expiry[oldest := next(iter(self._expiry))] <= now:
-            self._drop(oldest, f"ttl={self._ttl}")
+            self._drop(oldest)
 
     def _wake(self, context: _Context) -> None:
         del self._expiry[context], self._by_use[context.named][context]
 
-    def _drop(self, context: _Context, bound: str | None) -> None:
+    def _drop(self, context: _Context) -> None:
         self._wake(context)
+        self._remove(context)
+
+    def _remove(self, context: _Context) -> None:
         del self._contexts[context.key]
-        if bound and context.named:
-            self._dropped[hash(context.key)] = sys.intern(bound)
-            if len(self._dropped) > REMEMBERED_DROPS:
-                self._dropped.popitem(last=False)
+        self._absent.add(context.key, issued=context.issued, lost_history=bool(context.events))
 
 
 _OWN_APPEND = MemoryStore.append

@@ -1,10 +1,13 @@
+import sys
+
 import pytest
 import trio
 
-from m4trix_trio import ArgumentError, ContextExpiredError
+from m4trix_trio import ArgumentError, ContextExpiredError, Meta, Principal, StoredEvent
 from m4trix_trio.stores import MemoryStore, StoreKey
+from m4trix_trio.stores.interface import hold_context
 from m4trix_trio.testing import STORE_CONTRACT
-from tests.kit import COMPLETED, Done, Note, Start, finisher, names, network_of, stored
+from tests.kit import COMPLETED, Done, Note, Start, Work, finisher, names, network_of, on, stored
 
 
 @pytest.mark.parametrize("case", STORE_CONTRACT)
@@ -75,3 +78,71 @@ async def test_a_live_run_goes_on_in_a_context_that_was_deleted(autojump_clock):
 def test_its_options_are_checked(options):
     with pytest.raises(ArgumentError, match=next(iter(options))):
         MemoryStore(**options)
+
+
+@pytest.mark.parametrize("principal", [None, Principal("ada")])
+@pytest.mark.parametrize("bound", [{"ttl": 10}, {"max_contexts": 1}])
+async def test_a_dropped_context_refuses_every_way_to_go_on_whoever_chose_its_id(autojump_clock, bound, principal):
+    @on(Work)
+    async def parent(ctx):
+        with pytest.raises(ContextExpiredError):
+            await ctx.execute(Start(), context_id=context_id)
+        ctx.emit(Done())
+
+    async with network_of(finisher, parent, store=MemoryStore(**bound, clock=trio.current_time)).run() as plane:
+        for given in None, "chosen", "a" * 32:
+            context_id = (await plane.execute(Start(), context_id=given, principal=principal)).context_id
+            await plane.execute(Start(), context_id=f"after {given}")
+            await trio.sleep(11)
+            assert (await plane.history(context_id, principal=principal).context()).events == []
+            key = StoreKey.of(context_id, principal)
+            assert plane.store.hold(key, named=False) is None
+            with pytest.raises(ContextExpiredError):
+                await plane.execute(Start(), context_id=context_id, principal=principal)
+            with pytest.raises(ContextExpiredError):
+                async with plane.open_session(context_id, mode="resume", principal=principal):
+                    pass
+            await plane.execute(Work(), principal=principal)
+
+            for _ in range(2):
+                await plane.store.delete_context(key)
+            await trio.sleep(11)
+            await plane.execute(Start(), context_id=context_id, principal=principal)
+            await plane.execute(Start(), context_id=f"again after {given}")
+            await trio.sleep(11)
+            with pytest.raises(ContextExpiredError):
+                await plane.execute(Start(), context_id=context_id, principal=principal)
+
+
+async def test_an_issued_id_is_new_to_other_principals_and_stores_and_after_deletion(autojump_clock):
+    async with network_of(finisher).run() as plane, network_of(finisher).run() as other:
+        context_id = (await plane.execute(Start())).context_id
+        await plane.store.delete_context(StoreKey.of(context_id))
+        for where, principal in (plane, None), (plane, Principal("ada")), (other, None):
+            outcome = await where.execute(Start(), context_id=context_id, principal=principal)
+            assert outcome.status == "completed"
+
+
+def test_every_digit_of_an_issued_id_varies():
+    store = MemoryStore()
+    ids = [store.hold_new("anonymous")[0].context_id for _ in range(1000)]
+    assert [set(digits) for digits in zip(*ids, strict=True)] == [set("0123456789abcdef")] * 32
+
+
+@pytest.mark.parametrize(("chosen", "bytes_each"), [(False, 0.1), (True, 11)])
+def test_no_drop_is_forgotten_and_only_chosen_ids_cost_memory(chosen, bytes_each):
+    store, event = MemoryStore(max_contexts=1), StoredEvent.of("note", Meta("run", "context", "event", 0, 0), {})
+
+    def converse(n):
+        key, hold = hold_context(store, str(n) if chosen else None, None)
+        hold.append_nowait(event)
+        hold.release()
+        return key
+
+    first = converse(0)
+    for n in range(1, 101_000):
+        converse(n)
+    with pytest.raises(ContextExpiredError):
+        store.hold(first, named=True)
+    records = store._absent._exceptions.values()
+    assert sum(map(sys.getsizeof, records)) < 101_000 * bytes_each
