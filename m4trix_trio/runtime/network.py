@@ -182,7 +182,7 @@ class AgentNetwork:
             async with store_block as plane_store, transport_block as plane_transport:
                 services = Services(
                     options,
-                    self._routes,
+                    self._routes.fork(),
                     self._caps,
                     capacity=capacity,
                     store=plane_store,
@@ -200,7 +200,7 @@ class AgentNetwork:
 
     def check_bridge(self, channel: Channel | str, **options: Unpack[BridgeOptions]) -> None:
         """Raise now what `plane.bridge` would raise later."""
-        BridgePlan(self._routes, self._wiring.channel(channel), **options)
+        BridgePlan(self._routes.fork(), self._wiring.channel(channel), **options)
 
     def check_run_options(self, *, on_busy: OnBusy = "parallel", **limits: Unpack[LimitOptions]) -> None:
         """Raise now what starting a run with these options would raise later."""

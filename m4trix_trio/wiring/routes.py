@@ -1,7 +1,8 @@
 """Where each event goes, worked out once."""
 
 from collections.abc import Sequence
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ChannelError, EventValidationError, ReservedEventNameError
@@ -67,6 +68,12 @@ class Routes:
         self._plain: dict[tuple[str, bool], EventSpec] = {}
         self._checkpoints: dict[str, Route] = {}
         self._outside: dict[tuple[EventSpec, str | tuple[str, ...]], Route] = {}
+
+    def fork(self) -> Self:
+        """A copy for one plane, so that no other plane learns the unwired classes that are published there."""
+        fork = copy(self)
+        fork.specs, fork._plain, fork._outside = dict(self.specs), {}, {}
+        return fork
 
     def outside(self, spec: EventSpec, channel: Channels) -> Route:
         """The route of an event that is published from outside. Every one of the channels must accept it."""

@@ -85,7 +85,9 @@ async def test_a_run_with_no_end_that_is_not_ours_is_unavailable_after_its_repla
         owned = await owner.start(Start())
         run = await plane.attach(owned.id, context_id=owned.context_id)
         async with run.events() as events:
-            assert (await anext(events)).payload == Start()
+            assert (await anext(events)).payload == {
+                "n": 0
+            }  # the class is not wired, and only the other plane has seen it
             with pytest.raises(RunUnavailableError):
                 await anext(events)
         with pytest.raises(RunUnavailableError):
