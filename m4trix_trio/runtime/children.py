@@ -38,12 +38,12 @@ class Child:
         if caller.closed and not caller.is_spared:
             raise parent.ended_error()
         cause = caller.new_stamp(None)
-        if breach := parent.rules.check_depth(name, cause.depth):
+        if breach := parent.rules.check_depth(name, cause.depth, cause.agent_id):
             raise parent.breach(breach)
         if isinstance(run := await self._find_or_make(), Outcome):
             return run
         parent.services.registry.arrive(run, "parallel")
-        if breach := run.rules.check_depth(name, cause.depth):
+        if breach := run.rules.check_depth(name, cause.depth, None):
             run.end(breach)
             await trio.lowlevel.cancel_shielded_checkpoint()
         await run.hold("caller-cancelled", cause)

@@ -88,7 +88,7 @@ def failed_by(agent_id: str, error: Exception) -> Ending:
     return _openly(error, "agent-error", agent_id)
 
 
-def limit_exceeded(limit: LimitName, maximum: float, event: str | None = None) -> Ending:
+def limit_exceeded(limit: LimitName, maximum: float, agent_id: str | None, event: str | None = None) -> Ending:
     option = _OPTIONS[limit]
     message = (
         f'"{event}" would pass {option}={maximum}. Look for agents that trigger each other, or raise {option}.'
@@ -97,7 +97,7 @@ def limit_exceeded(limit: LimitName, maximum: float, event: str | None = None) -
     )
     error = RunLimitExceededError(message, limit, maximum)
     info = ErrorInfo(type(error).__name__, message, "limit-exceeded", limit=limit, max=maximum)
-    return Ending(RunFailed(info), error)
+    return Ending(RunFailed(info, agent_id), error)
 
 
 def idle_timeout(seconds: float, last_event: str, lacks: Sequence[str]) -> Ending:

@@ -160,7 +160,7 @@ class LiveRun:
     def admit(self, route: Route, draft: Draft, stamp: Meta, by: Worker | None) -> None:
         """Give an event its place in the run, which must be open."""
         self._last_name = name = route.name
-        if route.counted and (breach := self.rules.count(name)) is not None:
+        if route.counted and (breach := self.rules.count(name, stamp.agent_id)) is not None:
             raise self.breach(breach)
         self.seq = seq = self.seq + 1
         payload, data, copier = draft
@@ -228,8 +228,8 @@ class LiveRun:
         self.workers[binding] = worker
         return worker
 
-    def spend(self, usage: Usage) -> None:
-        if ending := self.rules.spend(usage):
+    def spend(self, usage: Usage, agent_id: str) -> None:
+        if ending := self.rules.spend(usage, agent_id):
             self.end(ending)
 
     # Time

@@ -13,6 +13,7 @@ import trio
 
 from ..core.errors import ContextBusyError, PlaneClosedError
 from ..core.outcome import Outcome
+from ..core.tracebacks import clear_locals
 from ..stores import StoreKey
 from ..stores.interface import duplicate_run
 from . import endings
@@ -94,6 +95,8 @@ class Registry:
             if key in self.waiting and key not in self.live:
                 next(iter(self.waiting[key].values())).alarm.ring()
         if outcome is not None:
+            if outcome.error is not None:
+                clear_locals(outcome.error)
             self.remembered[key, run.id] = outcome
             if len(self.remembered) > REMEMBERED_RUNS:
                 self.remembered.popitem(last=False)

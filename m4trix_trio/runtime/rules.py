@@ -30,16 +30,16 @@ class Rules:
         self.usage: Usage | None = None
         self.ending: Ending | None = None
 
-    def check_depth(self, name: str, depth: int) -> Ending | None:
+    def check_depth(self, name: str, depth: int, agent_id: str | None) -> Ending | None:
         """The ending that refuses an event this far from the outside, if any."""
         if depth > self.limits.max_depth:
-            return endings.limit_exceeded("depth", self.limits.max_depth, name)
+            return endings.limit_exceeded("depth", self.limits.max_depth, agent_id, name)
         return None
 
-    def count(self, name: str) -> Ending | None:
+    def count(self, name: str, agent_id: str | None) -> Ending | None:
         """Count an event toward `max_events`, or return the ending that refuses it."""
         if self.events >= self.limits.max_events:
-            return endings.limit_exceeded("events", self.limits.max_events, name)
+            return endings.limit_exceeded("events", self.limits.max_events, agent_id, name)
         self.events += 1
         return None
 
@@ -53,13 +53,13 @@ class Rules:
             return endings.agent_error(error, envelope.meta.agent_id)
         return None
 
-    def spend(self, more: Usage) -> Ending | None:
+    def spend(self, more: Usage, agent_id: str) -> Ending | None:
         """Count a usage report, and return the ending if the run is then over a budget."""
         self.usage = usage = more.merged(self.usage)
         if usage.total_tokens > self.limits.max_tokens:
-            return endings.limit_exceeded("tokens", self.limits.max_tokens)
+            return endings.limit_exceeded("tokens", self.limits.max_tokens, agent_id)
         if usage.cost_usd > self.limits.max_cost_usd:
-            return endings.limit_exceeded("cost", self.limits.max_cost_usd)
+            return endings.limit_exceeded("cost", self.limits.max_cost_usd, agent_id)
         return None
 
     def end(self, ending: Ending) -> bool:

@@ -17,7 +17,7 @@ from ..agents.host import Expectation, Memo
 from ..agents.resources import Resources
 from ..core.codec import Draft
 from ..core.envelope import Envelope, Meta, StoredEvent
-from ..core.errors import EmitValidationError
+from ..core.errors import EmitValidationError, RunEndedError
 from ..core.hosting import explain_asyncio_error
 from ..core.lifecycle import AgentError
 from ..core.principal import Principal
@@ -43,6 +43,7 @@ class Worker(Mailbox):
         "_alarm",
         "_asking",
         "_has_task",
+        "_ignored_emit",
         "_invalid_emit",
         "_stamp",
         "_trigger",
@@ -79,6 +80,8 @@ class Worker(Mailbox):
         self._asking: str | None = None
         self._alarm = Alarm()
         self._has_task = False
+        #: The name of a durable event that was emitted after the run's end, and so will never be stored.
+        self._ignored_emit: str | None = None
         self._invalid_emit: EmitValidationError | None = None
 
     def hand(self, envelope: Envelope[Any]) -> None:
@@ -220,10 +223,15 @@ class Worker(Mailbox):
     def publish(self, route: Route, draft: Draft) -> None:
         if self._stamp is None:
             stamp = self.new_stamp(self._asking or self._trigger.stamp.correlation_id)
-            if breach := self.run.rules.check_depth(route.name, stamp.depth):
+            if breach := self.run.rules.check_depth(route.name, stamp.depth, self.agent.id):
                 raise self.run.breach(breach)
             self._stamp = stamp
         self.run.admit(route, draft, self._stamp, self)
+
+    def ignore_emit(self, event_type: object) -> None:
+        route = self.tool_outlets.get(event_type) if isinstance(event_type, type) else None
+        if route is not None and route.durable:
+            self._ignored_emit = route.name
 
     async def request(self, emit: Callable[[], None], route: Route, expectation: Expectation) -> Envelope[Any]:
         with Request(self.run, route, expectation, self.binding) as request:
@@ -255,6 +263,11 @@ class Worker(Mailbox):
     async def read_fold(self, fold: Fold[Any]) -> tuple[Any, str]:
         run, cache = self.run, self.run.services.folds
         await run.settle()
+        if self._ignored_emit is not None:
+            raise RunEndedError(
+                f'{self.speaker} emitted "{self._ignored_emit}" after the run had ended, so fold "{fold.name}" can '
+                "never include it. Emit before you complete the run."
+            )
         if fold.scope == "run":
             run.folds = run.folds or {}
             if fold not in run.folds:
@@ -290,12 +303,12 @@ class Worker(Mailbox):
         self.spend(Usage.of(report, model))
 
     def spend(self, usage: Usage) -> None:
-        self.run.spend(usage)
+        self.run.spend(usage, self.agent.id)
         charge_callers(self.run.caller, usage)
 
     def charge_for_child(self, usage: Usage) -> Usage:
         """Return how much of it is new to the run."""
-        self.run.spend(usage)
+        self.run.spend(usage, self.agent.id)
         return usage
 
     def plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> Child:

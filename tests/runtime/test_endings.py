@@ -57,13 +57,14 @@ async def test_depth_25_is_allowed_and_26_fails_the_run_even_if_caught(autojump_
     assert [each.meta.depth for each in history[:-1]] == list(range(26))
     assert (outcome.status, outcome.kind, outcome.limit) == ("failed", "limit-exceeded", "depth")
     assert history[-1].payload == {
+        "agentId": "looper",
         "error": {
             "name": "RunLimitExceededError",
             "message": str(outcome.error),
             "kind": "limit-exceeded",
             "limit": "depth",
             "max": 25,
-        }
+        },
     }
 
 
