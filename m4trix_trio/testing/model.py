@@ -1,8 +1,8 @@
 """The rules of a run, stated a second time: pure, synchronous, and sharing no code with the runtime.
 
 A `Run` has no tasks and no clock, and neither has the `Record` that a store keeps of it. Tell it what each agent or
-outsider does, in any order, and it says what must follow. The property tests drive the real plane and this model in
-step. The numbers are those of the guarantees in `docs/semantics.md`.
+outsider does, in any order, and it says what must follow. `Writes` is told the time. The property tests drive the real
+plane and this model in step. The numbers are those of the guarantees in `docs/semantics.md`.
 """
 
 import math
@@ -244,6 +244,54 @@ class Run:
         if (event := self.mailboxes[agent].current) is None:
             raise ValueError(f'Agent "{agent}" is idle, so it can do nothing.')
         return event
+
+
+class Writes:
+    """G4: how long a run's writes may take, and when one has failed for good."""
+
+    #: The pauses before a write's second and third attempts.
+    PAUSES = 0.010, 0.020
+
+    def __init__(self, store_timeout: float) -> None:
+        self.store_timeout = store_timeout
+        #: How many attempts the write in flight has begun. It is 0 between writes.
+        self.attempts = 0
+        self._attempt_began = 0.0
+        #: What was left of the shared allowance at the time `_counted_at`. It runs down only during writes.
+        self._allowance, self._counted_at = math.inf, 0.0
+
+    @property
+    def deadline(self) -> float:
+        """When the attempt in flight is cut off."""
+        return min(self._attempt_began + self.store_timeout, self._counted_at + self._allowance)
+
+    def share_allowance(self, now: float) -> None:
+        """The run is cancelled, times out or has lost a write. Its remaining writes share one `store_timeout`."""
+        if self._allowance == math.inf:
+            self._allowance, self._counted_at = self.store_timeout, now
+
+    def attempt(self, now: float) -> None:
+        if not self.attempts:
+            self._counted_at = now
+        self.attempts += 1
+        self._attempt_began = now
+
+    def succeed(self, now: float) -> None:
+        self._finish(now)
+
+    def fail(self, now: float) -> bool:
+        """The attempt raised or was cut off. Return whether the write has failed for good."""
+        if self.attempts <= len(self.PAUSES):
+            now += self.PAUSES[self.attempts - 1]
+            if now < self._counted_at + self._allowance:
+                return False
+        self._finish(now)
+        self.share_allowance(now)
+        return True
+
+    def _finish(self, now: float) -> None:
+        self._allowance -= now - self._counted_at
+        self.attempts, self._counted_at = 0, now
 
 
 class Record:

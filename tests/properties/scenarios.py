@@ -123,8 +123,9 @@ class Scenario:
     on_agent_error: str
     #: The event that ends a run, and the number that its value must be a multiple of.
     terminal: tuple | None
-    #: The options of a `FaultyStore`, or None for the in-memory store.
+    #: The options of a `WatchedStore`, or None for the in-memory store.
     faults: dict | None
+    store_timeout: float
     agents: tuple
     runs: tuple
 
@@ -135,13 +136,16 @@ class Scenario:
             "latency": c.pick(0, 0.25, 1, (0, 1)),
             "failure_rate": c.pick(0, 0, 0.2, 0.5),
             "lost_ack_rate": c.pick(0, 0, 0.3),
+            "ack_latency": c.pick(0, 0, 0, 0.25),
         }
         return cls(
             seed=c.pick(*range(256)),
             capacity=c.pick(1, 1, 2, 3),
             on_agent_error=c.pick("fail", "continue"),
             terminal=c.pick(None, None, ("c", 1), ("c", 3), ("b", 4), ("a", 7), ("t", 5)),
-            faults=c.pick(None, faults),
+            faults=c.pick(None, faults, faults),
+            # No sum of latencies and pauses equals these, so an answer never ties with a deadline.
+            store_timeout=c.pick(math.inf, math.inf, 0.3701, 0.6101, 1.3701),
             agents=c.several(AgentPlan.make, 3, least=1),
             runs=c.several(RunPlan.make, 3, least=1),
         )

@@ -16,7 +16,7 @@ async def invoke(play, name, plan, ctx):
     current = play.model.mailboxes[name].current
     play.expect(current and brief(current) == brief(ctx.trigger), f"G1: {name} got {brief(ctx.trigger)}, not {current}")
     play.expect(name not in play.running, "G2: two invocations at once")
-    play.world.saw(ctx.trigger)
+    play.world.saw("an agent", ctx.trigger)
     if current is None or not play.exact:
         return
     play.running.add(name)

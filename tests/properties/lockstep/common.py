@@ -7,6 +7,7 @@ from m4trix_trio import (
     EmitValidationError,
     RunLimitExceededError,
     RunTimeoutError,
+    StoreTimeoutError,
     event,
 )
 from m4trix_trio.testing import InjectedFault, model
@@ -29,7 +30,14 @@ class ScriptError(Exception):
     pass
 
 
-EXPECTED_ERRORS = (ScriptError, InjectedFault, EmitValidationError, RunLimitExceededError, RunTimeoutError)
+EXPECTED_ERRORS = (
+    ScriptError,
+    InjectedFault,
+    EmitValidationError,
+    RunLimitExceededError,
+    RunTimeoutError,
+    StoreTimeoutError,
+)
 
 
 async def pause(kind, amount):

@@ -10,7 +10,8 @@ from .common import IDLE_TIMEOUT, brief, is_end
 
 async def judge(play, heard_on_left):
     history = await play.history()
-    assert check_history(history, network=play.world.network, **play.plan.limits) == []
+    violations = check_history(history, network=play.world.network, **play.plan.limits)
+    assert not violations, [f"{each.guarantee}: {each.message}" for each in violations]
     if not play.exact:
         return
     end = heard_on_left[-1]
@@ -19,7 +20,7 @@ async def judge(play, heard_on_left):
     durable = [brief(each) for each in order if not each.transient]
     stored = [brief(each) for each in history if not is_end(each)]
     if play.lost_from:
-        assert stored == durable[: len(stored)], "G1"
+        assert stored == durable[: len(stored)], "G1: history, up to the lost write"
         acknowledged = sum(each.meta in play.world.store.acknowledged for each in history if not is_end(each))
         order = order[: [n for n, each in enumerate(order) if not each.transient][acknowledged]]
     else:

@@ -30,7 +30,8 @@ class Play:
         self.running, self.raised = set(), []
         self.streamed, self.replays = [], []
         self.outcome = self.handle = self.lost_from = None
-        self.end_lost = False
+        self.end_lost = self.writing_end = self.cancelled_in_end_write = False
+        self.writes = model.Writes(world.scenario.store_timeout)
         #: False if it was cancelled while it was starting, when the model cannot know how far it got.
         self.exact = True
         self.last_busy = 0
@@ -44,11 +45,16 @@ class Play:
 
     @property
     def model(self):
+        self.heed_clock()
+        return self.last_model
+
+    def heed_clock(self):
         """Trio fires a deadline before it runs anything else at that instant."""
         if trio.current_time() >= self.expires:
+            if not self.last_model.ending:
+                self.writes.share_allowance(self.expires)
             self.last_model.end(model.Ending("failed", "max-duration"))
             self.expires = math.inf
-        return self.last_model
 
     def write_failed(self, events):
         if is_end(events[0]):
@@ -63,7 +69,7 @@ class Play:
     async def await_reply(self, request, waiting):
         try:
             reply = await waiting
-            self.world.saw(reply)
+            self.world.saw("a waiter", reply)
             self.expect(
                 request.reply and brief(request.reply) == brief(reply), f"G11: got {reply}, not {request.reply}"
             )
@@ -121,4 +127,6 @@ class Play:
             await pause(*each)
         self.exact = self.handle is not None or self.plan.held_by == "execute"
         self.model.end(model.Ending("cancelled"))
+        self.writes.share_allowance(trio.current_time())
+        self.cancelled_in_end_write = self.writing_end
         (self.handle if self.plan.held_by == "start" and self.handle else self.scope).cancel()

@@ -11,7 +11,6 @@ from m4trix_trio import (
     agent,
 )
 from m4trix_trio.stores import MemoryStore
-from m4trix_trio.testing import FaultyStore
 from m4trix_trio.wiring.check import WARNING_CODES
 from tests.kit import assert_nothing_left
 
@@ -20,34 +19,7 @@ from .agents import invoke
 from .common import END_GRACE, EXPECTED_ERRORS, IDLE_TIMEOUT, TYPES, brief, is_end, pause
 from .judge import judge
 from .play import Play
-
-
-class WatchedStore(FaultyStore):
-    """Knows what was acknowledged, and tells the model when a write has failed for good."""
-
-    def __init__(self, world, **faults):
-        super().__init__(**faults)
-        self.world, self.acknowledged, self.attempts, self.writing = world, set(), Counter(), set()
-
-    async def append(self, key, events, **conditions):
-        first = events[0].meta
-        play = self.world.plays[first.run_id]
-        self.attempts[first] += 1
-        self.world.expect(self.attempts[first] <= 3, "G4: a fourth attempt")
-        self.world.expect(first.run_id not in self.writing, "G4: two writes of one run at once")
-        self.writing.add(first.run_id)
-        try:
-            cursor = await super().append(key, events, **conditions)
-        except Exception:
-            if self.attempts[first] == 3:
-                play.write_failed(events)
-            raise
-        finally:
-            self.writing.remove(first.run_id)
-            if not is_end(events[0]):
-                play.last_busy = trio.current_time()
-        self.acknowledged.update(each.meta for each in events)
-        return cursor
+from .store import WatchedStore
 
 
 class World:
@@ -66,7 +38,7 @@ class World:
             ignore_warnings=WARNING_CODES,
             idle_timeout=IDLE_TIMEOUT,
             end_grace=END_GRACE,
-            store_timeout=math.inf,
+            store_timeout=scenario.store_timeout,
         )
         self.plays = {f"run{n}": Play(self, f"run{n}", plan) for n, plan in enumerate(scenario.runs)}
 
@@ -105,14 +77,14 @@ class World:
     def error(self, message, exc_info):
         self.logged.append(exc_info)
 
-    def saw(self, envelope, replayed=False):
+    def saw(self, who, envelope, replayed=False):
         if (
             isinstance(self.store, WatchedStore)
             and envelope.name not in TRANSIENT
             and not (is_end(envelope) or replayed)
         ):
             self.expect(
-                envelope.meta in self.store.acknowledged, f"G4: {brief(envelope)} was seen before it was stored"
+                envelope.meta in self.store.acknowledged, f"G4: {who} saw {brief(envelope)} before it was stored"
             )
         if envelope.name == "b":
             self.expect(envelope.payload.scratch == [], "G19: another receiver's change shows")
@@ -135,13 +107,15 @@ class World:
         assert trio.lowlevel.current_statistics().tasks_living == tasks, "G14: a task remains"
         for play in self.plays.values():
             await judge(play, [each for each in heard if each.meta.run_id == play.id])
-        assert [error for error in self.logged if not isinstance(error, EXPECTED_ERRORS)] == []
+        unexpected = [error for error in self.logged if not isinstance(error, EXPECTED_ERRORS)]
+        assert not unexpected, f"Unexpected errors were logged: {unexpected}"
         if all(play.exact for play in self.plays.values()):
-            assert self.plane.statistics().dropped_events == sum(play.model.dropped for play in self.plays.values())
+            dropped = sum(play.model.dropped for play in self.plays.values())
+            assert self.plane.statistics().dropped_events == dropped, "G8: the count of dropped events"
 
     async def read(self, events, into, pace=("steps", 0), replayed=False):
         async for envelope in events:
-            self.saw(envelope, replayed)
+            self.saw("a reader", envelope, replayed)
             if is_end(envelope):
                 self.expect(not self.plays[envelope.meta.run_id].running, "G14: the end came before an agent's exit")
             into.append(envelope)
