@@ -50,7 +50,7 @@ async def test_waiting_for_another_planes_run_reads_only_its_last_events(tmp_pat
         run = await owner.start(Start())
         await written.wait()
         for name in "read_run", "read_run_page", "read_context":
-            monkeypatch.setattr(other.store, name, counted(getattr(other.store, name)))
+            monkeypatch.setattr(type(other.store), name, counted(getattr(type(other.store), name)))
         outcome = await (await other.attach(run.id, context_id=run.context_id)).wait()
     assert outcome.result(Done) == Done(7)
     assert max(read) <= 16
