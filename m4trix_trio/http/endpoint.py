@@ -1,7 +1,6 @@
 """What each route does, once a request has its principal."""
 
 import inspect
-import secrets
 from collections.abc import Callable, Collection
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -19,6 +18,7 @@ from m4trix_trio import (
     Principal,
     Run,
 )
+from m4trix_trio.stores import StoreKey
 
 from . import ids
 from .clients import client_of
@@ -67,8 +67,6 @@ class Endpoint:
         if key := request.headers.get("idempotency-key"):
             context_id, run_id = await self.idempotency.ids(key, principal, context_id, body)
             start = partial(self.bridge.start_once, run_id=run_id, cause=ids.fingerprint(key, body))
-        elif context_id is None and principal is not None:
-            context_id = secrets.token_hex(16)  # named, so that the in-memory store says if it drops the context
         queued_as: tuple[str, str] | None = None
 
         async def while_queued(context_id: str, run_id: str) -> None:
@@ -87,6 +85,8 @@ class Endpoint:
                     on_busy=self.on_busy,
                 ) as feed:
                     queued_as = None
+                    if context_id is None and principal is not None:
+                        self._name_context(feed.run.context_id, principal)
                     await write_stream(exchange, feed, self.names, self.heartbeat, self.log)
             except Exception as error:
                 if queued_as is not None and not isinstance(error, ClientDisconnect):
@@ -125,11 +125,19 @@ class Endpoint:
         context_id = ids.given_id(request, "x-context-id", "contextId")
         if context_id is None or principal is not None:
             return context_id
-        if ids.ISSUED.fullmatch(context_id) and (await self.plane.history(context_id).context(limit=1)).events:
-            return context_id
+        if ids.ISSUED.fullmatch(context_id):
+            if (await self.plane.history(context_id).context(limit=1)).events:
+                return context_id
+            self._name_context(context_id, None)
         raise Refusal(
             404, "context_not_found", message="Without a principal, only a context id from this server will do."
         )
+
+    def _name_context(self, context_id: str, principal: Principal | None) -> None:
+        """The in-memory store drops a named context last, and raises `ContextExpiredError` if it already has."""
+        store = self.plane.store
+        if hasattr(store, "hold") and (hold := store.hold(StoreKey.of(context_id, principal), named=True)):
+            hold.release()
 
     def _named_run(self, request: Request) -> tuple[str, str]:
         context_id, run_id = (
