@@ -4,7 +4,7 @@ from .history import History
 from .interface import ANY, START, AnyHead, ContextHold, EventPage, LatestEvent, Store, StoreKey
 from .memory import MemoryStore
 from .opening import open_postgres_store, open_sqlite_store
-from .sql_store import SqlStore
+from .sql.store import SqlStore
 
 __all__ = [
     "ANY",

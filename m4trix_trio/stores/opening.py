@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..core import checks
 from ..core.errors import ArgumentError
-from .sql_store import SqlStore, open_sql_store
+from .sql.store import SqlStore, open_sql_store
 
 
 def open_sqlite_store(
@@ -17,7 +17,7 @@ def open_sqlite_store(
 
     A file that is of a newer version, another program's or damaged raises `StoreFormatError`, and is left untouched.
     """
-    from .sqlite import SqliteFile
+    from .sql.sqlite import SqliteFile
 
     if not isinstance(path, str | os.PathLike):
         raise checks.refuse("path", "a path", path)
@@ -36,7 +36,7 @@ def open_postgres_store(
     `dsn` is a URL or a libpq connection string. A schema that is of a newer version or another program's raises
     `StoreFormatError`, and is left untouched. It needs the `postgres` extra.
     """
-    from .postgres import Postgres
+    from .sql.postgres import Postgres
 
     if not isinstance(dsn, str):
         raise checks.refuse("dsn", "a string", type(dsn))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from m4trix_trio import AgentNetwork, DuplicateRunError, M4trixError, agent, event, gather
 from m4trix_trio.core.envelope import place_of
 from m4trix_trio.stores.ledger import Record
-from m4trix_trio.stores.sql_writes import Append
+from m4trix_trio.stores.sql.writes import Append
 from m4trix_trio.testing import check_history, explore, model
 from m4trix_trio.wiring.check import WARNING_CODES
 from tests.recovery.kit import Process, new_disk

@@ -7,8 +7,9 @@ from unittest import mock
 import trio
 
 from m4trix_trio.runtime.recovery import records
-from m4trix_trio.stores import SqlStore, sql, sqlite
-from m4trix_trio.stores.sql_writes import Append, append_all
+from m4trix_trio.stores import SqlStore
+from m4trix_trio.stores.sql import schema, sqlite
+from m4trix_trio.stores.sql.writes import Append, append_all
 
 
 class Disk(sqlite._Connection):
@@ -27,7 +28,7 @@ class Disk(sqlite._Connection):
 @contextmanager
 def new_disk():
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as raw:
-        for statement in sql.migrations_from(0, sqlite._TYPES):
+        for statement in schema.migrations_from(0, sqlite._TYPES):
             raw.execute(statement)
         with mock.patch.object(records, "time", trio.current_time):
             yield Disk(raw)

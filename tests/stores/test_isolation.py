@@ -16,7 +16,7 @@ async def test_a_lease_waits_for_no_reader(db):
     finish = threading.Event()
     async with open_db(db) as store, trio.open_nursery() as nursery:
         for _ in range(400):
-            nursery.start_soon(store._access.read, lambda _: finish.wait())
+            nursery.start_soon(store._threads.read, lambda _: finish.wait())
         await trio.testing.wait_all_tasks_blocked()
         try:
             with trio.fail_after(30):
@@ -32,7 +32,7 @@ async def test_a_body_that_is_not_utf8_does_not_keep_other_runs_from_being_recov
         for token in "damaged", "sound":
             await open_run(store.ledger, token)
         update = f"UPDATE events SET body = {value} WHERE run_id = ?"
-        await store._access.write(lambda db: db.execute(update, b"\xff", "damaged"))
+        await store._threads.write(lambda db: db.execute(update, b"\xff", "damaged"))
         histories = await store.ledger.histories(["damaged", "sound"])
     assert [StoredEvent.from_json(body).name for body in histories["sound"]] == ["note"]
     with pytest.raises(ArgumentError):
@@ -44,7 +44,7 @@ async def test_a_damaged_row_affects_only_its_own_context_which_can_be_deleted(d
     damaged, sound = StoreKey.of("damaged"), StoreKey.of("sound")
     async with open_db(db) as store:
         await store.append(damaged, [new_event()])
-        await store._access.write(lambda db: db.execute("UPDATE events SET body = ?", body))
+        await store._threads.write(lambda db: db.execute("UPDATE events SET body = ?", body))
         with pytest.raises(StoreFormatError, match="damaged row"):
             await store.read_context(damaged)
         await store.append(sound, [new_event(payload=1)])

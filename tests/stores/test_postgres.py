@@ -8,7 +8,8 @@ import trio
 
 from benchmarks.servers import free_port
 from m4trix_trio import ArgumentError, FencedError, RunFailedError, StoreError, StoreFormatError
-from m4trix_trio.stores import START, StoreKey, open_postgres_store, sql_access
+from m4trix_trio.stores import START, StoreKey, open_postgres_store
+from m4trix_trio.stores.sql import threads
 from m4trix_trio.testing import run_store_contract
 from m4trix_trio.testing.contract import new_event
 from tests.kit import Start, finisher, network_of
@@ -57,7 +58,7 @@ async def test_ready_writes_share_a_commit_that_is_flushed_whatever_the_database
         async with trio.open_nursery() as nursery:
             for _ in range(50):
                 nursery.start_soon(store.append, KEY, [new_event()])
-        assert await store._access.write(lambda db: db.execute("SHOW synchronous_commit")) == [("on",)]
+        assert await store._threads.write(lambda db: db.execute("SHOW synchronous_commit")) == [("on",)]
     assert sql(dsn, "SELECT count(*), count(DISTINCT xmin::text) <= 2 FROM m4trix.events") == [(50, True)]
 
 
@@ -86,7 +87,7 @@ async def test_a_commit_whose_answer_is_lost_is_stored_once_and_a_restart_costs_
 
 
 async def test_a_server_that_stalls_holds_up_no_cancellation_and_one_that_is_gone_is_named(dsn, postgres, monkeypatch):
-    monkeypatch.setattr(sql_access, "RECONNECT_SECONDS", 0.1)
+    monkeypatch.setattr(threads, "RECONNECT_SECONDS", 0.1)
     with Proxy(postgres.port) as proxy:
         async with open_postgres_store(proxy.instead_of(dsn)) as store:
             for call in lambda: store.append(KEY, [new_event(payload="given up")]), lambda: payloads(store):
@@ -144,7 +145,7 @@ async def test_a_page_of_some_names_reads_only_its_own_rows(dsn):
                 text, parameters = db.select_named(1, name, 0, 5001, "DESC", 3)
                 return str(db.execute(f"EXPLAIN ANALYZE {text}", *parameters))
 
-            steps = await store._access.read(plan)
+            steps = await store._threads.read(plan)
             assert ("events_by_name" in steps, "Sort" in steps, "Removed" in steps) == (True, False, False)
 
 

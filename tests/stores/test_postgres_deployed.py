@@ -11,7 +11,7 @@ import trustme
 from benchmarks.servers import Postgres
 from m4trix_trio import StoreError
 from m4trix_trio.stores import open_postgres_store
-from m4trix_trio.stores import postgres as postgres_store
+from m4trix_trio.stores.sql import postgres as postgres_store
 from m4trix_trio.testing import run_store_contract
 from m4trix_trio.testing.contract import new_event
 from tests.kit import COMPLETED, Start, finisher, names, needs_server, network_of, stored
@@ -64,8 +64,8 @@ async def test_reads_and_writes_bring_their_settings_whatever_a_pooled_session_h
     with needs_server(PgBouncer)(postgres, sessions=1) as pooler:
         async with open_postgres_store(pooled := pooler.instead_of(dsn)) as store:
             sql(pooled, "SET enable_seqscan = on; SET default_transaction_isolation = serializable")
-            assert await store._access.write(settings) == ("off", "read committed")
-            assert (await store._access.read(settings))[0] == "off"
+            assert await store._threads.write(settings) == ("off", "read committed")
+            assert (await store._threads.read(settings))[0] == "off"
 
 
 async def test_a_direct_connection_prepares_its_statements_and_settings_cost_no_round_trip(dsn, postgres):
@@ -129,7 +129,7 @@ async def test_a_read_that_the_server_refuses_fails_with_its_reason(dsn, caplog)
 
 async def fill_pool(store):
     async with trio.open_nursery() as nursery:
-        for call in [store._access.read] * 4 + [store._access.write]:
+        for call in [store._threads.read] * 4 + [store._threads.write]:
             nursery.start_soon(call, lambda db: db.execute("SELECT 1 FROM pg_sleep(0.3)"))
 
 

@@ -2,7 +2,8 @@ import pytest
 import trio
 
 from m4trix_trio import ArgumentError, Principal
-from m4trix_trio.stores import StoreKey, sql_writes
+from m4trix_trio.stores import StoreKey
+from m4trix_trio.stores.sql import writes
 from m4trix_trio.testing.contract import new_event
 from tests.kit import open_db
 from tests.test_examples import run
@@ -14,7 +15,7 @@ OWN = StoreKey("m4trix:http", "secret")
 async def fill(db, monkeypatch):
     async with open_db(db) as store:
         with monkeypatch.context() as patch:
-            patch.setattr(sql_writes, "now_ms", lambda: 0)
+            patch.setattr(writes, "now_ms", lambda: 0)
             for key in OWN, *(StoreKey.of(id, who) for id in ("old", "used again") for who in (None, ADA, BOB)):
                 await store.append(key, [new_event()])
         for who in None, ADA, BOB:
@@ -22,7 +23,7 @@ async def fill(db, monkeypatch):
 
 
 async def test_contexts_are_deleted_by_age_and_by_principal(db, monkeypatch):
-    monkeypatch.setattr(sql_writes, "CONTEXTS_AT_ONCE", 1)
+    monkeypatch.setattr(writes, "CONTEXTS_AT_ONCE", 1)
     await fill(db, monkeypatch)
     async with open_db(db) as store:
         with pytest.raises(ArgumentError, match="which contexts"):
@@ -32,7 +33,7 @@ async def test_contexts_are_deleted_by_age_and_by_principal(db, monkeypatch):
         assert await store.delete_contexts(principal=ADA) == 2
         assert await store.delete_contexts(older_than=3600) == 1
         assert await store.list_contexts() == [StoreKey.of("used again"), OWN, StoreKey.of("used again", BOB)]
-        assert await store._access.read(lambda db: db.execute("SELECT count(*) FROM events")) == [(5,)]
+        assert await store._threads.read(lambda db: db.execute("SELECT count(*) FROM events")) == [(5,)]
 
 
 def test_a_libpq_string_is_not_taken_for_a_path_and_is_never_shown(postgres):

@@ -24,7 +24,8 @@ from m4trix_trio import (
     StoreFormatError,
 )
 from m4trix_trio.assistant import Answer, Prompt, ScriptedModel, assistant_network
-from m4trix_trio.stores import START, StoreKey, open_sqlite_store, sqlite
+from m4trix_trio.stores import START, StoreKey, open_sqlite_store
+from m4trix_trio.stores.sql import sqlite
 from m4trix_trio.testing import check_history, run_store_contract
 from m4trix_trio.testing.contract import AWKWARD_PAYLOAD, new_event
 from tests.kit import CANCELLED, COMPLETED, Start, finisher, names, network_of, sleeper

@@ -7,26 +7,28 @@ Every piece of work can be repeated, so one that loses its connection is tried a
 
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import trio
 
-from ..core.errors import StoreError
-from ..core.hosting import require_trio
-from ..core.scheduling import Alarm
-from .courtesy import Courtesy
-from .sql import Connection, Database, DisconnectedError, Wanted
-from .sql_writes import Append, append_all
+from ...core.errors import StoreError
+from ...core.hosting import require_trio
+from ...core.scheduling import Alarm
+from .database import Connection, Database, DisconnectedError, StillWanted
+from .writes import Append, append_all
 
 T = TypeVar("T")
-_Block = Callable[[Wanted], AbstractContextManager[Connection]]
+_Block = Callable[[StillWanted], AbstractContextManager[Connection]]
 
 READERS = 4
 MAX_GROUP_WRITES = 256
 #: How long one call goes on trying to reach the database.
 RECONNECT_SECONDS = 5
+#: The loop runs this long, and then pauses for at most as long, and only while other threads use the time.
+TURN_SECONDS = 0.001
+_STEP_SECONDS = 0.00005
 #: In the writer's queue, a call of `Database.erase_deleted`.
 _ERASE = object()
 
@@ -41,26 +43,28 @@ class _Call:
         self.result: Any = None
 
 
-class Access:
+class DatabaseThreads:
+    """The threads in which one store uses its database: a writer, some readers, and one for leases."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._readers = trio.CapacityLimiter(READERS)
-        #: A thread for leases, so that they wait for no reader.
+        #: For leases, so that they wait for no reader.
         self._urgent = trio.CapacityLimiter(1)
         self._writes: deque[_Call] = deque()
         self._more = Alarm()
         self._closed = False
-        self._courtesy = Courtesy.shared()
+        self._gil_sharing = GilSharing.shared()
 
     async def read(self, work: Callable[[Connection], T], *, urgent: bool = False) -> T:
         require_trio()
-        return await self._beside_the_writer(self._database.reading, work, self._urgent if urgent else self._readers)
+        return await self._run_in_thread(self._database.reading, work, self._urgent if urgent else self._readers)
 
     async def write(self, work: Append | Callable[[Connection], Any], *, urgent: bool = False) -> Any:
         """An append joins a group. Any other work has a transaction of its own, and if `urgent` waits for no group."""
         require_trio()
         if urgent and self._database.writes_in_parallel and callable(work):
-            return await self._beside_the_writer(self._database.writing, work, self._urgent)
+            return await self._run_in_thread(self._database.writing, work, self._urgent)
         return await self._queue(work, urgent)
 
     async def erase_deleted(self) -> None:
@@ -97,28 +101,26 @@ class Access:
                     writes and type(group[0].work) is type(writes[0].work) is Append and len(group) < MAX_GROUP_WRITES
                 ):
                     group.append(writes.popleft())
-                with self._courtesy.extended():
+                with self._gil_sharing.waiting_for_thread():
                     await trio.to_thread.run_sync(self._commit, group, limiter=limiter)
                 for call in group:
                     call.done.ring()
-            for threads in self._readers, self._urgent:  # none may be at work when the connections close
-                for _ in range(int(threads.total_tokens)):
-                    await threads.acquire_on_behalf_of(object())
+            for slots in self._readers, self._urgent:  # none may be at work when the connections close
+                for _ in range(int(slots.total_tokens)):
+                    await slots.acquire_on_behalf_of(object())
             await trio.to_thread.run_sync(self._database.close, limiter=limiter)
-            for threads in self._readers, self._urgent:
-                threads.total_tokens += 1  # so that a late call learns that the store is closed
+            for slots in self._readers, self._urgent:
+                slots.total_tokens += 1  # so that a late call learns that the store is closed
 
-    async def _beside_the_writer(
-        self, block: _Block, work: Callable[[Connection], T], threads: trio.CapacityLimiter
-    ) -> T:
+    async def _run_in_thread(self, block: _Block, work: Callable[[Connection], T], limiter: trio.CapacityLimiter) -> T:
         def perform() -> T:
             self._check_open()
             return self._perform(block, work, [call])
 
         call = _Call(work)
         try:
-            with self._courtesy.extended():
-                return await trio.to_thread.run_sync(perform, limiter=threads, abandon_on_cancel=True)
+            with self._gil_sharing.waiting_for_thread():
+                return await trio.to_thread.run_sync(perform, limiter=limiter, abandon_on_cancel=True)
         finally:
             call.wanted = False
 
@@ -162,3 +164,53 @@ class Access:
     def _check_open(self) -> None:
         if self._closed:
             raise StoreError("The store is closed. Use it inside its `async with` block, with the plane inside that.")
+
+
+_SHARED = trio.lowlevel.RunVar["GilSharing"]("gil_sharing")
+
+
+class GilSharing(trio.abc.Instrument):
+    """Pauses a busy Trio loop now and then, so that a store's threads get the interpreter's lock.
+
+    CPython takes the lock from a thread only once that thread has held it for 5 ms on end. A busy loop releases it at
+    every poll and takes it straight back, so that never happens. A thread that needs it for each row hardly advances.
+    """
+
+    def __init__(self) -> None:
+        self._calls = 0
+        self._due = 0.0
+
+    @classmethod
+    def shared(cls) -> "GilSharing":
+        """One for each loop. With two, each would count the other's pause as time that the loop had run."""
+        _SHARED.set(gil_sharing := _SHARED.get(cls()))
+        return gil_sharing
+
+    @contextmanager
+    def waiting_for_thread(self) -> Iterator[None]:
+        """The loop pauses only while some task is in this block, waiting for a thread."""
+        self._calls += 1
+        if self._calls == 1:
+            self._due = time.perf_counter() + TURN_SECONDS
+            trio.lowlevel.add_instrument(self)
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                trio.lowlevel.remove_instrument(self)
+
+    def before_io_wait(self, timeout: float) -> None:
+        if timeout or (now := time.perf_counter()) < self._due:
+            return
+        others = _others_seconds()
+        while time.perf_counter() < now + TURN_SECONDS:
+            time.sleep(_STEP_SECONDS)
+            before, others = others, _others_seconds()
+            if others - before < _STEP_SECONDS / 2:
+                break
+        self._due = time.perf_counter() + TURN_SECONDS
+
+
+def _others_seconds() -> float:
+    return time.process_time() - time.thread_time()

@@ -18,18 +18,10 @@ from typing import Any
 
 import trio
 
-from ..core.errors import ArgumentError, StoreError, StoreFormatError
-from ..extras import needs_extra
-from .sql import (
-    FORMAT_VERSION,
-    Connection,
-    DisconnectedError,
-    Select,
-    Wanted,
-    damaged_row,
-    migrations_from,
-    newer_format,
-)
+from ...core.errors import ArgumentError, StoreError, StoreFormatError
+from ...extras import needs_extra
+from .database import Connection, DisconnectedError, Select, StillWanted, damaged_row
+from .schema import FORMAT_VERSION, migrations_from, newer_format
 
 with needs_extra("postgres"):
     import psycopg
@@ -68,7 +60,7 @@ FIRST_ANSWER_SECONDS = 2
 class _InterruptibleConnection(psycopg.Connection[Any]):
     """Waits for the server only while the answer is wanted. A server that is frozen would not heed a cancel request."""
 
-    wanted: Wanted = staticmethod(lambda: True)
+    wanted: StillWanted = staticmethod(lambda: True)
     first_answer_deadline = math.inf
 
     def wait(self, gen: Generator[Any, Any, Any], *arguments: Any, **options: Any) -> Any:
@@ -111,7 +103,7 @@ class _Connection(Connection):
             .as_bytes(raw)
         )
 
-    def begin_use(self, wanted: Wanted) -> None:
+    def begin_use(self, wanted: StillWanted) -> None:
         now = time.monotonic()
         self.raw.wanted = wanted
         if now - self.idle_since >= IDLE_SECONDS:
@@ -198,13 +190,13 @@ class Postgres:
         return f'PostgreSQL\'s schema "{self._schema}"' + (place and f" at {place}")
 
     @contextmanager
-    def reading(self, wanted: Wanted) -> Iterator[Connection]:
+    def reading(self, wanted: StillWanted) -> Iterator[Connection]:
         """It needs no transaction: a read goes no further than the size that it found first."""
         with self._using(wanted) as db:
             yield db
 
     @contextmanager
-    def writing(self, wanted: Wanted) -> Iterator[Connection]:
+    def writing(self, wanted: StillWanted) -> Iterator[Connection]:
         if self._read_only:
             raise StoreError(f"{self} was opened with read_only=True.")
         with self._using(wanted) as db, db.transaction():
@@ -224,7 +216,7 @@ class Postgres:
         return _Connection(self._parameters, self._schema, self._read_only)
 
     @contextmanager
-    def _using(self, wanted: Wanted) -> Iterator[_Connection]:
+    def _using(self, wanted: StillWanted) -> Iterator[_Connection]:
         """A connection that met any trouble is closed, which also rolls its transaction back."""
         try:
             db = self._take()

@@ -1,4 +1,4 @@
-"""The store that SQLite and PostgreSQL share."""
+"""The `Store` interface over a SQL database."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -6,26 +6,26 @@ from functools import partial
 
 import trio
 
-from ..core import checks
-from ..core.envelope import StoredEvent, now_ms
-from ..core.errors import ArgumentError
-from ..core.hosting import require_trio
-from ..core.principal import Principal
-from ..core.scheduling import ungrouped
-from .interface import ANY, OWN_NAMESPACES, PAGE_EVENTS, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
-from .sql import Database
-from .sql_access import Access
-from .sql_ledger import SqlLedger
-from .sql_log import SqlLog, list_keys
-from .sql_writes import Append, delete_contexts
+from ...core import checks
+from ...core.envelope import StoredEvent, now_ms
+from ...core.errors import ArgumentError
+from ...core.hosting import require_trio
+from ...core.principal import Principal
+from ...core.scheduling import ungrouped
+from ..interface import ANY, OWN_NAMESPACES, PAGE_EVENTS, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
+from .database import Database
+from .events import SqlLog, list_keys
+from .runs import SqlLedger
+from .threads import DatabaseThreads
+from .writes import Append, delete_contexts
 
 
 class SqlStore(Store):
     """What `open_sqlite_store` and `open_postgres_store` give."""
 
-    def __init__(self, access: Access) -> None:
-        self._access = access
-        self.ledger = SqlLedger(access)
+    def __init__(self, threads: DatabaseThreads) -> None:
+        self._threads = threads
+        self.ledger = SqlLedger(threads)
 
     async def append(
         self,
@@ -36,16 +36,16 @@ class SqlStore(Store):
         new_run: bool = False,
     ) -> str:
         check_batch(events)
-        cursor: str = await self._access.write(Append(key, events, expected_head, new_run))
+        cursor: str = await self._threads.write(Append(key, events, expected_head, new_run))
         return cursor
 
     async def read_run(self, key: StoreKey, run_id: str) -> list[StoredEvent]:
-        return await self._access.read(lambda db: SqlLog.of(db, key).run(run_id))
+        return await self._threads.read(lambda db: SqlLog.of(db, key).run(run_id))
 
     async def read_run_page(
         self, key: StoreKey, run_id: str, *, after: str | None = None, limit: int = PAGE_EVENTS, backward: bool = False
     ) -> list[StoredEvent] | None:
-        return await self._access.read(lambda db: SqlLog.of(db, key).run_page(run_id, after, limit, backward))
+        return await self._threads.read(lambda db: SqlLog.of(db, key).run_page(run_id, after, limit, backward))
 
     async def read_context(
         self,
@@ -57,14 +57,14 @@ class SqlStore(Store):
         names: Sequence[str] | None = None,
     ) -> EventPage:
         check_read(limit, before, after)
-        return await self._access.read(lambda db: SqlLog.of(db, key).page(limit, before, after, names))
+        return await self._threads.read(lambda db: SqlLog.of(db, key).page(limit, before, after, names))
 
     async def list_contexts(self, namespace: str | None = None) -> list[StoreKey]:
-        return await self._access.read(lambda db: list_keys(db, namespace))
+        return await self._threads.read(lambda db: list_keys(db, namespace))
 
     async def delete_context(self, key: StoreKey) -> None:
-        await self._access.write(lambda db: delete_contexts(db, "namespace = ? AND context_id = ?", key))
-        await self._access.erase_deleted()
+        await self._threads.write(lambda db: delete_contexts(db, "namespace = ? AND context_id = ?", key))
+        await self._threads.erase_deleted()
 
     async def delete_contexts(self, *, older_than: float | None = None, principal: Principal | None = None) -> int:
         """Delete the contexts with no event in the last `older_than` seconds, or a principal's. Return how many.
@@ -80,22 +80,22 @@ class SqlStore(Store):
         if principal is not None:
             conditions["namespace = ?"] = StoreKey.namespace_of(principal)
         condition, deleted, after = " AND ".join([*conditions, "(namespace, context_id) > (?, ?)"]), 0, ("", "")
-        while keys := await self._access.write(
+        while keys := await self._threads.write(
             partial(delete_contexts, condition=condition, parameters=(*conditions.values(), *after))
         ):
             deleted, after = deleted + len(keys), keys[-1]
-        await self._access.erase_deleted()
+        await self._threads.erase_deleted()
         return deleted
 
 
 @asynccontextmanager
 async def open_sql_store(connect: Callable[[], Database]) -> AsyncIterator[SqlStore]:
     require_trio()
-    access = Access(await trio.to_thread.run_sync(connect))
+    threads = DatabaseThreads(await trio.to_thread.run_sync(connect))
     with ungrouped:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(access.serve, name="m4trix store")
+            nursery.start_soon(threads.serve, name="m4trix store")
             try:
-                yield SqlStore(access)
+                yield SqlStore(threads)
             finally:
-                access.close()
+                threads.close()

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any, Self
 
-from ..core.envelope import StoredEvent
-from .interface import StoreKey
-from .log import ContextLog
-from .run_pages import page_length
-from .sql import Connection
+from ...core.envelope import StoredEvent
+from ..interface import StoreKey
+from ..log import ContextLog
+from ..run_pages import page_length
+from .database import Connection
 
 #: SQLite takes at most 500 selects in one compound statement.
 _NAMES_AT_ONCE = 200

@@ -15,8 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..core.errors import ArgumentError, StoreError, StoreFormatError
-from .sql import FORMAT_VERSION, Connection, Select, Wanted, damaged_row, migrations_from, newer_format
+from ...core.errors import ArgumentError, StoreError, StoreFormatError
+from .database import Connection, Select, StillWanted, damaged_row
+from .schema import FORMAT_VERSION, migrations_from, newer_format
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ _TYPES = {"serial": "INTEGER", "integer": "INTEGER", "text": "TEXT", "blob": "BL
 #: The first with `RETURNING`.
 OLDEST_SQLITE = (3, 35)
 #: How long to wait for another process, when opening or reading. A write waits for as long as its caller does.
-PATIENCE_SECONDS = 30
+BUSY_SECONDS = 30
 #: Each run writes to pages of its own in five indexes, and the default cache holds those of a few hundred runs.
 WRITER_CACHE_KIB = 32 * 1024
 _JITTER = random.Random()
@@ -62,7 +63,7 @@ class SqliteFile:
         self._readers: deque[sqlite3.Connection] = deque()
         self._writer: sqlite3.Connection | None = None
         self._damage: str | None = None
-        with self._explained():
+        with self._translating_errors():
             if not read_only:
                 self._create()
             elif not path.exists():
@@ -73,8 +74,8 @@ class SqliteFile:
             has_log = os.path.exists(f"{os.path.realpath(path)}-wal")
             self._reading_mode = "ro" if has_log and read_only else "rw"
             with closing(self._connect("ro" if has_log else "rw")) as probe:
-                version = _patiently(partial(self._inspect, probe))
-                page_size = _patiently(partial(probe.execute, "PRAGMA page_size")).fetchone()[0]
+                version = _retry_while_busy(partial(self._inspect, probe))
+                page_size = _retry_while_busy(partial(probe.execute, "PRAGMA page_size")).fetchone()[0]
             if not has_log and path.stat().st_size % page_size:
                 raise self._damaged("it does not end at the end of a page")
             if read_only and not version:
@@ -82,18 +83,18 @@ class SqliteFile:
             if not read_only:
                 self._writer = self._connect("rw")
                 try:
-                    _patiently(partial(self._prepare, self._writer, version))
+                    _retry_while_busy(partial(self._prepare, self._writer, version))
                 except BaseException:
                     self._writer.close()
                     raise
 
     @contextmanager
-    def reading(self, wanted: Wanted) -> Iterator[Connection]:
-        with self._explained():
+    def reading(self, wanted: StillWanted) -> Iterator[Connection]:
+        with self._translating_errors():
             try:
                 db = self._readers.pop()
             except IndexError:
-                db = self._connect(self._reading_mode, timeout=PATIENCE_SECONDS)
+                db = self._connect(self._reading_mode, timeout=BUSY_SECONDS)
                 db.execute("PRAGMA query_only = ON")
             try:
                 with _transaction(db, "BEGIN"):
@@ -102,20 +103,20 @@ class SqliteFile:
                 self._readers.append(db)
 
     @contextmanager
-    def writing(self, wanted: Wanted) -> Iterator[Connection]:
+    def writing(self, wanted: StillWanted) -> Iterator[Connection]:
         if (db := self._writer) is None:
             raise StoreError(f"{self._path} was opened with read_only=True.")
         if self._damage is not None:
             raise self._damaged(self._damage)
-        with self._explained():
-            _patiently(partial(db.execute, "BEGIN IMMEDIATE"), wanted)
+        with self._translating_errors():
+            _retry_while_busy(partial(db.execute, "BEGIN IMMEDIATE"), wanted)
             with _transaction(db, None):
                 yield _Connection(db)
 
     def erase_deleted(self) -> None:
         """Before SQLite 3.51.3, a checkpoint beside another connection's write can corrupt the file."""
         assert self._writer is not None
-        with self._explained():
+        with self._translating_errors():
             self._writer.execute("PRAGMA busy_timeout = 1000")  # for reads that still use the log
             try:
                 self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
@@ -190,7 +191,7 @@ class SqliteFile:
         )
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, OSError) as error:
@@ -222,9 +223,9 @@ def _code(error: Exception) -> int:
     return code & 0xFF
 
 
-def _patiently(attempt: Callable[[], T], wanted: Wanted | None = None) -> T:
+def _retry_while_busy(attempt: Callable[[], T], wanted: StillWanted | None = None) -> T:
     """Try until no other process is in the way. SQLite's own wait backs off so far that a busy one starves others."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + BUSY_SECONDS
     while True:
         try:
             return attempt()

@@ -1,0 +1,10 @@
+"""The store that SQLite and PostgreSQL share.
+
+- `store`: `SqlStore`, whose methods hand their work to the threads.
+- `threads`: runs blocking work off the Trio loop, groups appends into one commit, and retries lost connections.
+- `events`: reads a context's events.
+- `writes`: appends and deletes, and changes the rows of recoverable runs in the same transaction.
+- `runs`: leases, and taking over the runs of a plane that is gone.
+- `schema`: the tables and their format versions.
+- `database`: what all these ask of a database. `sqlite` and `postgres` supply it, and are imported only when opened.
+"""

@@ -1,0 +1,79 @@
+"""What the SQL store asks of a database. `sqlite.py` and `postgres.py` each supply it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from itertools import chain
+from typing import Any, Protocol
+
+from ...core.envelope import now_ms
+from ...core.errors import StoreError, StoreFormatError
+
+#: Whether anyone still waits for the answer.
+StillWanted = Callable[[], bool]
+#: A statement, and its parameters.
+Select = tuple[str, tuple[object, ...]]
+
+#: SQLite takes 32,766 parameters in a statement.
+_ROWS_AT_ONCE = 2000
+
+
+class Connection(ABC):
+    """Statements are in the SQL that both databases speak, with `?` for each parameter."""
+
+    #: Ends a select whose rows must not change before the commit.
+    for_update = ""
+
+    @abstractmethod
+    def execute(self, statement: str, *parameters: object) -> list[Any]:
+        """Return all its rows."""
+
+    @abstractmethod
+    def select_named(
+        self, context: int, value: str, low: int, high: int, order: str, count: int, column: str = "name"
+    ) -> Select:
+        """One arm of a union: the position and body of the events of one `name` or `run_id`, through its index."""
+
+    def now(self) -> int:
+        """The database's time, in milliseconds since the epoch."""
+        return now_ms()
+
+    def with_rows(
+        self, columns: str, rows: Sequence[Sequence[object]], statement: str, *parameters: object
+    ) -> list[Any]:
+        """Execute a statement that reads these rows as the table `given`. A round trip costs more than many rows."""
+        result = []
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            some = rows[first : first + _ROWS_AT_ONCE]
+            values = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+            result += self.execute(
+                f"WITH given ({columns}) AS (VALUES {values}) {statement}", *chain(*some, parameters)
+            )
+        return result
+
+
+class Database(Protocol):
+    """Blocking access, from worker threads. Every failure is a `StoreError`."""
+
+    #: Whether a transaction can get past another that is waiting.
+    writes_in_parallel: bool
+
+    def reading(self, wanted: StillWanted) -> AbstractContextManager[Connection]: ...
+
+    def writing(self, wanted: StillWanted) -> AbstractContextManager[Connection]:
+        """A transaction. It waits for other writers for as long as it is wanted."""
+
+    def erase_deleted(self) -> None:
+        """Remove the copies of deleted rows that a log still holds. It is called between the writer's transactions."""
+
+    def close(self) -> None: ...
+
+
+class DisconnectedError(StoreError):
+    """No fault of the statement, so it is worth another try. A commit may or may not have happened."""
+
+
+def damaged_row(store: object) -> StoreFormatError:
+    return StoreFormatError(
+        f"{store} has a damaged row: an event cannot be read. Restore the store, or delete the event's context."
+    )

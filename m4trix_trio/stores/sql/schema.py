@@ -1,0 +1,60 @@
+"""The tables that both databases keep, and their format versions. `docs/storage.md` describes them."""
+
+from ...core.errors import StoreFormatError
+
+HISTORY_TABLES = (
+    """CREATE TABLE contexts (
+        id {serial} PRIMARY KEY,
+        namespace {text} NOT NULL,
+        context_id {text} NOT NULL,
+        generation {text} NOT NULL,
+        size {integer} NOT NULL,
+        updated {integer} NOT NULL
+    )""",
+    """CREATE TABLE events (
+        context {integer} NOT NULL,
+        position {integer} NOT NULL,
+        event_id {text} NOT NULL,
+        run_id {text} NOT NULL,
+        name {text} NOT NULL,
+        body {blob} NOT NULL
+    )""",
+    "CREATE UNIQUE INDEX contexts_by_key ON contexts (namespace, context_id)",
+    "CREATE UNIQUE INDEX events_by_position ON events (context, position)",
+    "CREATE UNIQUE INDEX events_by_id ON events (context, event_id)",
+    "CREATE INDEX events_by_run ON events (context, run_id, position)",
+    "CREATE INDEX events_by_name ON events (context, name, position)",
+)
+
+RECOVERY_TABLES = (
+    """CREATE TABLE runs (
+        token {text} PRIMARY KEY,
+        context {integer} NOT NULL,
+        run_id {text} NOT NULL,
+        network {text} NOT NULL,
+        family {text} NOT NULL,
+        owner {text} NOT NULL,
+        fence {integer} NOT NULL,
+        deaths {integer} NOT NULL,
+        charter {blob} NOT NULL,
+        progress {blob} NOT NULL
+    )""",
+    "CREATE TABLE planes (id {text} PRIMARY KEY, network {text} NOT NULL, expires {integer} NOT NULL)",
+    "CREATE INDEX runs_by_owner ON runs (network, owner)",
+    "CREATE INDEX runs_by_family ON runs (family)",
+)
+
+#: What makes each format version from the one before. Both stores number them alike.
+MIGRATIONS = HISTORY_TABLES, RECOVERY_TABLES
+FORMAT_VERSION = len(MIGRATIONS)
+
+
+def migrations_from(version: int, types: dict[str, str]) -> list[str]:
+    return [statement.format(**types) for step in MIGRATIONS[version:] for statement in step]
+
+
+def newer_format(store: object, version: int) -> StoreFormatError:
+    return StoreFormatError(
+        f"{store} has the newer format version {version}, and this m4trix_trio reads up to {FORMAT_VERSION}. "
+        "Upgrade m4trix_trio."
+    )
