@@ -6,7 +6,8 @@ import trio
 from m4trix_trio import AgentDefinitionError, AgentNetwork, Context, EventAggregator, FoldCompactionError, gather, join
 from m4trix_trio.testing import FaultyStore, explore
 from tests.folds.kit import notes_fold
-from tests.kit import Answer, Ask, Done, Note, Start, Token, Work, network_of, on
+from tests.kit import Answer, Ask, Done, Note, Start, Token, Work, network_of, on, stored
+from tests.recovery.kit import Process, new_disk
 
 
 def recording(decorator, fired):
@@ -85,7 +86,7 @@ async def test_an_idle_timeout_names_the_parts_that_are_lacking(autojump_clock):
     [
         ([Ask(2), Note(5), Work(6), Note(7)], [(2, [5, 6])]),
         ([Note(5), Work(6), Note(7), Ask(2), Ask(1)], [(2, [5, 6]), (1, [7])]),
-        ([Ask(2), Ask(0), Ask(1), Note(5), Note(6), Note(7)], [(0, []), (2, [5, 6]), (1, [7])]),
+        ([Ask(2), Ask(0), Note(5), Note(6), Ask(1), Note(7)], [(0, []), (2, [5, 6]), (1, [7])]),
     ],
 )
 async def test_gather_waits_for_as_many_parts_as_the_plan_announces(autojump_clock, store, payloads, expected):
@@ -184,3 +185,124 @@ async def test_a_plan_may_trigger_the_next_plan_and_its_parts(autojump_clock, or
     async with network_of(collector, replanner).run() as plane:
         await plane.start(Ask(0))
     assert fired == [(0, []), (2, [5, 6])]
+
+
+def relay(trigger, *results, skips=(), id=None):
+    """Emit each result with the trigger's number, unless that is among `skips`."""
+
+    @on(trigger, id=id or f"{trigger.__name__} to {results[0].__name__}")
+    async def step(ctx):
+        await trio.sleep(0.01)
+        for result in () if ctx.payload.n in skips else results:
+            ctx.emit(result(ctx.payload.n))
+
+    return step
+
+
+def source(*payloads):
+    @on(Start)
+    async def emit_all(ctx):
+        for payload in payloads:
+            ctx.emit(payload)
+
+    return emit_all
+
+
+async def played(decorator, *agents):
+    async with network_of(recording(decorator, fired := []), *agents).run() as plane:
+        run = await plane.start(Start())
+    return fired, run.outcome
+
+
+async def test_a_branch_that_skips_a_round_shifts_no_later_pair(autojump_clock):
+    agents = source(*map(Work, range(4))), relay(Work, Note), relay(Work, Ask), relay(Ask, Answer, skips=[1])
+    assert (await played(join(Note, Answer), *agents))[0] == [(0, 0), (2, 2), (3, 3)]
+
+
+async def test_one_type_twice_is_paired_by_round(autojump_clock):
+    agents = source(*map(Work, range(3))), relay(Work, Note), relay(Work, Note, skips=[0], id="other")
+    assert (await played(join(Note, Note), *agents))[0] == [(1, 1), (2, 2)]
+
+
+async def test_parts_of_one_invocation_go_in_their_order(autojump_clock):
+    assert (await played(join(Note, Answer), source(Note(1), Note(2), Answer(1), Answer(2))))[0] == [(1, 1), (2, 2)]
+
+
+async def test_one_round_may_pass_through_a_transient_event(autojump_clock):
+    agents = relay(Start, Token), relay(Token, Note), relay(Start, Answer)
+    assert (await played(join(Note, Answer), *agents))[0] == [(0, 0)]
+
+
+@pytest.mark.parametrize(
+    ("decorator", "agents"),
+    [
+        (join(Note, Answer), [source(Work(1), Work(2), Ask(1), Ask(2)), relay(Work, Note), relay(Ask, Answer)]),
+        (join(Note, Answer), [source(Work(1), Work(2)), relay(Work, Token, Answer), relay(Token, Note)]),
+        (gather(Ask, Note, count=lambda _: 1), [source(Ask(1), Work(1), Ask(2), Work(2)), relay(Work, Note)]),
+    ],
+)
+async def test_a_round_that_cannot_be_known_asks_for_a_key(autojump_clock, decorator, agents):
+    fired, outcome = await played(decorator, *agents)
+    assert (fired, outcome.kind, "key=" in str(outcome.error)) == ([], "agent-error", True)
+
+
+async def test_a_part_from_outside_is_not_given_to_one_of_several_open_sets(autojump_clock):
+    fired, outcome = await after(join(Note, Answer), [Note(1), Note(2), Answer(2)])
+    assert (fired, outcome.kind, "key=" in str(outcome.error)) == ([], "agent-error", True)
+
+
+async def test_a_reply_from_outside_is_of_the_round_of_its_request(autojump_clock):
+    def asker(n):
+        @on(Work, id=f"asker {n}")
+        async def ask(ctx):
+            if ctx.payload.n == n:
+                ctx.emit(Note(n))
+                await ctx.emit_and_await(Ask(n), Answer)
+
+        return ask
+
+    network = network_of(source(Work(1), Work(2)), asker(1), asker(2), recording(join(Note, Answer), fired := []))
+    async with network.run() as plane:
+        run = await plane.start(Start())
+        await trio.sleep(1)
+        asked = {each.payload["n"]: each.meta for each in await stored(plane, run) if each.name == "ask"}
+        for n in 2, 1:
+            await run.publish(Answer(n), correlation_id=asked[n].correlation_id)
+    assert fired == [(2, 2), (1, 1)]
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+async def test_each_turn_of_a_loop_is_a_round(autojump_clock, store, gathers):
+    fired = []
+
+    @(gather(Note, Answer, count=lambda _: 1, emits=[Work, Ask]) if gathers else join(Note, Answer, emits=[Work, Ask]))
+    async def again(ctx, note, answer):
+        fired.append((note.n, (answer[0] if gathers else answer).n))
+        for each in (Work, Ask) if note.n < 3 else ():
+            ctx.emit(each(note.n + 1))
+
+    agents = relay(Start, Work, Ask), relay(Work, Note), relay(Ask, Answer, Answer), again
+    async with network_of(*agents, store=store).run() as plane:
+        await plane.start(Start())
+    assert fired == [(n, n) for n in range(4)]
+
+
+async def test_a_key_that_raised_before_a_deploy_does_not_raise_again(autojump_clock):
+    collector = recording(join(Note, Answer, key=lambda payload: 6 // payload.n), fired := [])
+
+    @on(Start)
+    async def slow(ctx):
+        ctx.emit(Note(0))
+        ctx.emit(Note(1))
+        await trio.sleep(5)
+        ctx.emit(Answer(1))
+
+    network = network_of(slow, collector, name="deployed", on_agent_error="continue")
+    with new_disk() as disk:
+        for first in True, False:
+            async with Process(disk).running(network) as plane:
+                if first:
+                    await plane.start(Start())
+                await trio.sleep(1 if first else 20)
+                await plane.drain(0)
+    assert fired == [(1, 1)]
