@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..core import checks
@@ -92,6 +92,10 @@ class Host(FoldSource, Protocol):
 
     @property
     def trace(self) -> RunTrace | None: ...
+
+    @property
+    def peers(self) -> Iterable[Agent]:
+        """The agents of the network."""
 
     def hears(self, event: StoredEvent) -> bool:
         """Whether this event of the run's history was one of the agent's triggers."""

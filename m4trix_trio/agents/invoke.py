@@ -36,6 +36,7 @@ class SoloRun:
     cannot_compact = "outside a network there is no store for its checkpoint"
     trace = None
     attempt = 1
+    peers = ()
 
     def __init__(
         self,

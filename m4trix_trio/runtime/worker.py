@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import trio
 
-from ..agents.agent import Logic
+from ..agents.agent import Agent, Logic
 from ..agents.context import Context
 from ..agents.host import Expectation, Memo
 from ..agents.resources import Resources
@@ -313,6 +313,10 @@ class Worker(Mailbox):
 
     def plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> Child:
         return Child(self, payload, context_id, limits)
+
+    @property
+    def peers(self) -> list[Agent]:
+        return [binding.agent for binding in self.run.services.routes.own]
 
     def hears(self, event: StoredEvent) -> bool:
         return self.agent.hears(event.name) and any(each.name in event.channels for each in self.binding.subscribed_to)
