@@ -33,6 +33,8 @@ class Agent:
     tools: Mapping[str, Tool]
     concurrency: float
     may_compact: bool = True
+    #: The name of its plan, if `@gather` made it.
+    plan_name: str | None = None
 
     @property
     def all_emits(self) -> dict[type, EventSpec]:

@@ -8,7 +8,7 @@ ancestor of each name, so its cost is bounded by the number of event types, even
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -46,6 +46,11 @@ class Node:
     #: The place of the last event that the join itself emitted, among this event and its ancestors.
     last_result: int = 0
     used: bool = False
+    #: By name, the places of the plans among this event and its descendants.
+    plans: dict[str, list[int]] = attrs.Factory(dict)
+
+    def count_plans(self, name: str, until: int) -> int:
+        return bisect_right(self.plans.get(name, ()), until)
 
     def use(self) -> None:
         """Note that this event is in a complete set."""
@@ -55,14 +60,16 @@ class Node:
 
 
 class Causes:
-    def __init__(self, agent_id: str) -> None:
+    def __init__(self, agent_id: str, plan_names: Mapping[str, str]) -> None:
+        """`plan_names` has the plan of each gather in the network, by the gather's id."""
+        self._plan_names = plan_names
         self.root = Node("")
         self._agent_id = agent_id
         self._nodes: dict[str, Node] = {}
         self._siblings: dict[tuple[Node, str], Siblings] = {}
         self._requests: dict[str, Node] = {}
-        self._names: set[str] = set()
-        self._first_repeat: int | None = None
+        #: The places of the first two events of each name.
+        self._first_places: dict[str, list[int]] = {}
         self._place = 0
         self._cursor: str | None = None
 
@@ -79,9 +86,18 @@ class Causes:
             self._cursor = page.head or self._cursor
             self._add_all(event for event in page.events if event.stamp.run_id == trigger.stamp.run_id)
 
-    def has_repeats(self, until: int) -> bool:
+    def has_repeats(self, until: int, but_for: Collection[str]) -> bool:
         """Whether some name had come twice by this place. If not, the run can have had only one round."""
-        return self._first_repeat is not None and self._first_repeat <= until
+        return any(bisect_right(at, until) > 1 for name, at in self._first_places.items() if name not in but_for)
+
+    def is_gathered(self, ancestor: Node, node: Node, until: int) -> bool:
+        """Whether a gather between the two events has brought `ancestor` and its siblings back to one result."""
+        cause = ancestor.ancestors[0] if ancestor.ancestors else self.root
+        return any(
+            ancestor.count_plans(plan, until) == 0 and cause.count_plans(plan, until) <= 1
+            for each in (node, *node.ancestors)
+            if each.place > ancestor.place and (plan := self._plan_names.get(each.agent_id or ""))
+        )
 
     def node(self, event: Envelope[Any] | StoredEvent) -> Node:
         """The event's node, which is added if it is new."""
@@ -97,9 +113,11 @@ class Causes:
         node.last_result = place if stamp.agent_id == self._agent_id else cause.last_result
         if stamp.correlation_id is not None:
             self._requests.setdefault(stamp.correlation_id, node)
-        if name in self._names and self._first_repeat is None:
-            self._first_repeat = place
-        self._names.add(name)
+        if len(first_places := self._first_places.setdefault(name, [])) < 2:
+            first_places.append(place)
+        if name in self._plan_names.values():
+            for each in node, *line, self.root:
+                each.plans.setdefault(name, []).append(place)
         return node
 
     def _add_all(self, events: Iterable[StoredEvent]) -> None:

@@ -11,6 +11,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+import attrs
+
 from ..core import checks
 from ..core.envelope import place_of
 from ..core.errors import AgentDefinitionError
@@ -36,8 +38,8 @@ def join(*event_types: type, key: Key | None = None, **options: Any) -> Callable
         raise AgentDefinitionError("@join needs at least two event types, as in @join(Finding, Critique).")
     names = _names(event_types)
 
-    def new_sets(agent_id: str) -> Sets:
-        return JoinRounds(agent_id, names) if key is None else KeyedJoin(agent_id, key, names)
+    def new_sets(host: Host) -> Sets:
+        return JoinRounds(host, names) if key is None else KeyedJoin(host.agent.id, key, names)
 
     return _decorator(event_types, len(names), key, options, new_sets)
 
@@ -57,17 +59,17 @@ def gather(
     if plan in parts:
         raise AgentDefinitionError(f'"{plan}" cannot be both the plan and a part of @gather.')
 
-    def new_sets(agent_id: str) -> Sets:
+    def new_sets(host: Host) -> Sets:
         def checked_count(payload: object) -> int:
             if type(needed := count(payload)) is not int or needed < 0:
-                raise checks.refuse(f'The count= of "{agent_id}"', "a whole number from 0", needed)
+                raise checks.refuse(f'The count= of "{host.agent.id}"', "a whole number from 0", needed)
             return needed
 
         if key is None:
-            return GatherRounds(agent_id, plan, parts, checked_count)
-        return KeyedGather(agent_id, key, plan, parts, checked_count)
+            return GatherRounds(host, plan, parts, checked_count)
+        return KeyedGather(host.agent.id, key, plan, parts, checked_count)
 
-    return _decorator(event_types, 2, key, options, new_sets)
+    return _decorator(event_types, 2, key, options, new_sets, plan)
 
 
 def _names(event_types: Iterable[type]) -> list[str]:
@@ -83,7 +85,8 @@ def _decorator(
     arguments: int,
     key: Key | None,
     options: dict[str, Any],
-    new_sets: Callable[[str], Sets],
+    new_sets: Callable[[Host], Sets],
+    plan_name: str | None = None,
 ) -> Callable[[Function], Agent]:
     if odd := options.keys() - {"emits", "replies", "folds", "tools", "params", "concurrency", "id"}:
         raise AgentDefinitionError(f"There is no option {min(odd)} here. Use those of @agent, but for listens_to.")
@@ -103,13 +106,13 @@ def _decorator(
         async def logic(ctx: Context[Any, Any, Any]) -> None:
             host = ctx.live_host("join")
             if not isinstance(sets := host.memo, Sets):
-                host.memo = sets = await _replay(new_sets(host.agent.id), ctx, host)
+                host.memo = sets = await _replay(new_sets(host), ctx, host)
             elif sets.causes is not None:
                 await sets.causes.catch_up(ctx.history, ctx.trigger)
             if (complete := sets.add(ctx.trigger)) is not None:
                 await function(ctx, *complete)
 
-        return agent(listens_to=event_types, **options)(logic)
+        return attrs.evolve(agent(listens_to=event_types, **options)(logic), plan_name=plan_name)
 
     return decorate
 

@@ -19,6 +19,7 @@ import attrs
 from ..core.envelope import Envelope
 from ..core.errors import AgentDefinitionError
 from .causes import Causes, Node
+from .host import Host
 from .sets import Sets, any_of
 
 
@@ -53,9 +54,9 @@ class RoundSets(Sets):
 
     causes: Causes
 
-    def __init__(self, agent_id: str, names: Collection[str]) -> None:
-        super().__init__(agent_id)
-        self.causes = Causes(agent_id)
+    def __init__(self, host: Host, names: Collection[str]) -> None:
+        super().__init__(host.agent.id)
+        self.causes = Causes(host.agent.id, {each.id: each.plan_name for each in host.peers if each.plan_name})
         self._part_names = frozenset(names)
         self._waiting: dict[Part, None] = {}
         self._index: dict[Node, dict[Branch, OrderedDict[Part, None]]] = {}
@@ -126,15 +127,17 @@ class RoundSets(Sets):
                     del self._index[fork]
 
     def _check_single(self, fork: Node, part: Part, now: int) -> None:
-        """Refuse a branch that fans out, since its parts may overtake each other or be skipped."""
+        """Refuse a branch that fans out and is not gathered again, since its parts may overtake or be skipped."""
         for each in part.between(fork):
-            if each.siblings.count(now) - each.siblings.used + each.used > 1:
+            if each.siblings.count(now) - each.siblings.used + each.used > 1 and not self.causes.is_gathered(
+                each, part.node, now
+            ):
                 raise self._unknown(f'"{part.node.name}" comes from one of several "{each.name}" with the same cause')
 
-    def _check_stored(self, fork: Node, parts: Sequence[Part], now: int) -> None:
-        """Refuse a branch whose beginning is lost, unless the run has had only one round."""
+    def _check_stored(self, fork: Node, parts: Sequence[Part], now: int, many: Collection[str] = ()) -> None:
+        """Refuse a branch whose beginning is lost, unless the run has had only one round, which has `many` parts."""
         lost = [part for part in parts if any(each.unstored for each in part.between(fork))]
-        if len(lost) > 1 or (lost and self.causes.has_repeats(now)):
+        if len(lost) > 1 or (lost and self.causes.has_repeats(now, but_for=many)):
             raise self._unknown(f'"{lost[0].node.name}" comes from a transient event, whose cause is not stored')
 
     def _unknown(self, why: str) -> AgentDefinitionError:
@@ -145,8 +148,8 @@ class RoundSets(Sets):
 
 
 class JoinRounds(RoundSets):
-    def __init__(self, agent_id: str, names: list[str]) -> None:
-        super().__init__(agent_id, names)
+    def __init__(self, host: Host, names: list[str]) -> None:
+        super().__init__(host, names)
         self._names = names
         self._needed = Counter(names)
 
@@ -197,8 +200,8 @@ class JoinRounds(RoundSets):
 
 
 class GatherRounds(RoundSets):
-    def __init__(self, agent_id: str, plan: str, parts: list[str], count: Callable[[Any], int]) -> None:
-        super().__init__(agent_id, [plan, *parts])
+    def __init__(self, host: Host, plan: str, parts: list[str], count: Callable[[Any], int]) -> None:
+        super().__init__(host, [plan, *parts])
         self._plan_name, self._names, self._count = plan, parts, count
 
     def add(self, envelope: Envelope[Any]) -> Sequence[object] | None:
@@ -220,7 +223,7 @@ class GatherRounds(RoundSets):
             self._file(new)
             return None
         for fork, part in matches:
-            self._check_stored(fork, [plan, part], now)
+            self._check_stored(fork, [plan, part], now, self._names)
             self._check_single(fork, plan, now)
             beside = fork not in (plan.node, self.causes.root) and part.branches[fork].between
             if beside and plan.node.siblings.count(now) > 1:

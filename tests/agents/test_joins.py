@@ -6,7 +6,7 @@ import trio
 from m4trix_trio import AgentDefinitionError, AgentNetwork, Context, EventAggregator, FoldCompactionError, gather, join
 from m4trix_trio.testing import FaultyStore, explore
 from tests.folds.kit import notes_fold
-from tests.kit import Answer, Ask, Done, Note, Start, Token, Work, network_of, on, stored
+from tests.kit import Answer, Ask, Bag, Done, Note, Start, Token, WaitingStore, Work, network_of, on, stored
 from tests.recovery.kit import Process, new_disk
 
 
@@ -306,3 +306,47 @@ async def test_a_key_that_raised_before_a_deploy_does_not_raise_again(autojump_c
                 await trio.sleep(1 if first else 20)
                 await plane.drain(0)
     assert fired == [(1, 1)]
+
+
+@pytest.mark.parametrize("beside", [False, True])
+async def test_a_branch_may_fan_out_and_be_gathered_before_a_join(autojump_clock, beside):
+    @gather(Ask, Bag, count=lambda _: 2, emits=[Note])
+    async def inner(ctx, plan, parts):
+        ctx.emit(Note(plan.n))
+
+    fan_out = [relay(Work, Ask, Bag, Bag)] if beside else [relay(Work, Ask), relay(Ask, Bag, Bag)]
+    agents = source(*map(Work, range(3))), *fan_out, inner, relay(Work, Answer, skips=[1])
+    assert (await played(join(Note, Answer), *agents))[0] == [(0, 0), (2, 2)]
+
+
+async def test_gathered_branches_of_several_rounds_with_one_cause_ask_for_a_key(autojump_clock):
+    @gather(Ask, Bag, count=lambda _: 2, emits=[Note])
+    async def inner(ctx, plan, parts):
+        ctx.emit(Note(plan.n))
+
+    agents = source(Ask(1), Ask(2), Answer(2)), relay(Ask, Bag, Bag), inner
+    fired, outcome = await played(join(Note, Answer), *agents)
+    assert (fired, "key=" in str(outcome.error)) == ([], True)
+
+
+async def test_the_parts_of_one_plan_may_pass_through_transient_events(autojump_clock):
+    agents = source(Ask(2)), relay(Ask, Token, Token), relay(Token, Note)
+    assert (await played(gather(Ask, Note, count=lambda plan: plan.n), *agents))[0] == [(2, [2, 2])]
+
+
+async def test_a_join_reads_each_event_of_history_at_most_twice(autojump_clock):
+    read = []
+
+    class Counting(WaitingStore):
+        async def read_run(self, key, run_id):
+            read.extend(events := await super().read_run(key, run_id))
+            return events
+
+        async def read_context(self, key, **options):
+            read.extend((page := await super().read_context(key, **options)).events)
+            return page
+
+    agents = source(*map(Work, range(100))), relay(Work, Ask), relay(Ask, Note), relay(Work, Answer)
+    async with network_of(recording(join(Note, Answer), fired := []), *agents, store=Counting()).run() as plane:
+        await plane.start(Start())
+    assert (len(fired), len(read) <= 2 * 401) == (100, True)
