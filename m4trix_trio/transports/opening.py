@@ -9,7 +9,8 @@ from .interface import Transport
 def open_redis_transport(url: str) -> AbstractAsyncContextManager[Transport]:
     """Join the planes of all servers that use this Redis. It needs the `redis` extra.
 
-    It raises `TransportError` if Redis cannot be reached now. After that it reconnects by itself.
+    It raises `TransportError` with the cause if Redis cannot carry events now: it is out of reach, is a cluster or a
+    replica, or its ACL forbids the transport's keys or commands. After that it reconnects by itself.
     """
     from .redis.transport import open_transport
 

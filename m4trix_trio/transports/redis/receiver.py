@@ -62,7 +62,8 @@ class Receiver:
             with trio.move_on_after(SUBSCRIBE_SECONDS):
                 await subscription.placed.wait()
             if not subscription.placed.is_set():
-                raise TransportError(f"{self._server} cannot be reached, so other planes cannot be heard. Try again.")
+                cause = self._server.outage or "Try again."
+                raise TransportError(f"{self._server} cannot be reached, so other planes cannot be heard. {cause}")
             yield
         finally:
             self._remove(subscription)
@@ -73,6 +74,12 @@ class Receiver:
         self._has_new.set()
         for subscription in list(self._subscriptions):
             self._fail(subscription, "The transport was closed. Open the plane inside its `async with` block.")
+
+    async def try_commands(self, client: Client, topic: str) -> None:
+        """Use each command and kind of key that `serve` does, apart from the script, which the sender shares."""
+        await client.eval(_RING, [self._bell])
+        await client.xread({stream_key(topic): "0-0", self._bell: "0-0"}, 1)
+        await client.zcount(SENDERS, 0, 0)
 
     async def serve(self, client: Client) -> None:
         self._cut_off_at = self._cut_off_at or self._looked_at

@@ -2,16 +2,18 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 
 import msgspec
 import trio
 
+from ...core.envelope import new_id
 from ...core.errors import TransportError
 from ...core.hosting import require_trio
 from ...core.scheduling import ungrouped
 from ...observe.log import DEFAULT_LOGGER, Log
 from ..interface import Listener, Message, Transport
-from .connection import Server
+from .connection import COMMAND_SECONDS, Client, Server
 from .receiver import Receiver
 from .sender import Sender
 
@@ -49,11 +51,21 @@ class RedisTransport(Transport):
         return f"{len(network)}:{network}:{kind}:{name}"
 
 
+async def _try_everything(server: Server, client: Client) -> None:
+    """Send and read a message on a topic of its own, so that a Redis that cannot carry events is refused on opening."""
+    sender, topic = Sender(server), f"probe:{new_id()}"
+    sender.send(topic, _encode(b""))
+    sender.close()
+    with trio.fail_after(COMMAND_SECONDS):
+        await sender.serve(client)
+        await Receiver(server).try_commands(client, topic)
+
+
 @asynccontextmanager
 async def open_transport(url: str) -> AsyncIterator[Transport]:
     require_trio()
     server = Server(url)
-    if error := await server.use(lambda client: server.script(client, "look", [])):
+    if error := await server.use(partial(_try_everything, server)):
         raise error
     transport = RedisTransport(sender := Sender(server), receiver := Receiver(server))
     life = trio.CancelScope(shield=True)  # a cancelled plane still has run ends to tell
