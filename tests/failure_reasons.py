@@ -29,6 +29,11 @@ def pytest_runtest_call(item):
         sys.settrace(trace_call)
 
 
+def pytest_runtest_teardown():
+    threading.settrace(None)
+    sys.settrace(None)
+
+
 def trace_call(frame, event, argument):
     if frame.f_code.co_filename.startswith(PACKAGE):
         frame.f_trace_lines = False
@@ -42,11 +47,9 @@ def trace_exception(frame, event, argument):
     return trace_exception
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_makereport(item, call):
     if call.excinfo is None or call.excinfo.errisinstance(pytest.skip.Exception):
         return
-    sys.settrace(None)
     errors = leaves(call.excinfo.value)
     unsound = mistakes + [describe(each, each.__traceback__) for each in errors if not is_sound(each)]
     report = f"REFUSED {unsound[0]}" if unsound else f"caught {describe(errors[0], errors[0].__traceback__)}"
@@ -66,4 +69,5 @@ def is_sound(error):
 def describe(error, frames):
     place = traceback.extract_tb(frames)[-1:]
     where = "".join(f" ({Path(each.filename).name}:{each.lineno})" for each in place)
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}{where}"
+    text = str(error).split("\nassert ")[0]  # pytest adds the expression to an assertion's message
+    return f"{type(error).__name__}: {' '.join(text.split())[:240]}{where}"

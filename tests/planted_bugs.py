@@ -55,8 +55,11 @@ BUGS = {
     "a transient event overtakes a durable one": (
         RUNS,
         "runtime/writer.py",
-        "if not self._outbox and not route.durable:",
-        "if not route.durable:",
+        "        self._run.deliver(route, envelope)\n",
+        "        route.durable and self._run.deliver(route, envelope)\n",
+        "        if not self._outbox and not route.durable:\n",
+        "        route.durable or self._run.deliver(route, envelope)\n"
+        "        if not self._outbox and not route.durable:\n",
     ),
     "a write is tried only twice": (RUNS, "runtime/writer.py", "(0.0, 0.010, 0.020)", "(0.0, 0.010)"),
     "a retried batch is stored twice": (

@@ -11,4 +11,8 @@ from .scenarios import scenarios
 @given(scenarios)
 def test_the_plane_does_what_the_model_says(scenario):
     note(repr(scenario))
-    explore(World(scenario).play, seed=scenario.seed)
+    world = World(scenario)
+    try:
+        explore(world.play, seed=scenario.seed)
+    finally:
+        world.raise_first_problem()

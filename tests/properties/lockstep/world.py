@@ -71,6 +71,15 @@ class World:
         if not condition:
             self.problems.append(problem)
 
+    def raise_first_problem(self):
+        """What went wrong first explains whatever followed, such as a wrong ending or a scenario that got stuck."""
+        outcomes = [play.outcome for play in self.plays.values() if play.outcome and play.outcome.error]
+        for error in self.logged + [outcome.error for outcome in outcomes]:
+            assert error is not None, "An error was logged without its exception."
+            if not isinstance(error, EXPECTED_ERRORS):
+                raise error
+        assert not self.problems, self.problems[0]
+
     def warning(self, message):
         pass
 
@@ -93,22 +102,17 @@ class World:
     async def play(self):
         tasks = trio.lowlevel.current_statistics().tasks_living
         heard = []
-        try:
-            async with self.network.run(capacity=self.scenario.capacity) as self.plane:
-                async with self.plane.subscribe("left") as events, trio.open_nursery() as subscribers:
-                    subscribers.start_soon(self.read, events, heard)
-                    async with trio.open_nursery() as nursery:
-                        for play in self.plays.values():
-                            nursery.start_soon(play.play)
-                    await self.plane.drain(math.inf)
-                assert_nothing_left(self.plane)
-        finally:
-            assert not self.problems, self.problems
+        async with self.network.run(capacity=self.scenario.capacity) as self.plane:
+            async with self.plane.subscribe("left") as events, trio.open_nursery() as subscribers:
+                subscribers.start_soon(self.read, events, heard)
+                async with trio.open_nursery() as nursery:
+                    for play in self.plays.values():
+                        nursery.start_soon(play.play)
+                await self.plane.drain(math.inf)
+            assert_nothing_left(self.plane)
         assert trio.lowlevel.current_statistics().tasks_living == tasks, "G14: a task remains"
         for play in self.plays.values():
             await judge(play, [each for each in heard if each.meta.run_id == play.id])
-        unexpected = [error for error in self.logged if not isinstance(error, EXPECTED_ERRORS)]
-        assert not unexpected, f"Unexpected errors were logged: {unexpected}"
         if all(play.exact for play in self.plays.values()):
             dropped = sum(play.model.dropped for play in self.plays.values())
             assert self.plane.statistics().dropped_events == dropped, "G8: the count of dropped events"
