@@ -19,9 +19,11 @@ class ConsoleTracer(Tracer):
 
     def on_run_start(self, run: TracedRun) -> None:
         self._began[run] = trio.current_time()
+        # Whoever has the whole id of an anonymous context has the conversation.
+        context = run.context_id[: 8 if run.principal_id is None else 32]
         self._print(
             run,
-            f"run started in context {run.context_id[:32]}" + (f", child of {run.parent.id[:8]}" if run.parent else ""),
+            f"run started in context {context}" + (f", child of {run.parent.id[:8]}" if run.parent else ""),
         )
 
     def on_run_end(self, run: TracedRun, outcome: Outcome) -> None:

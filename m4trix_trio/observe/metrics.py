@@ -11,8 +11,8 @@ MetricKind = Literal["counter", "histogram"]
 METRICS: dict[str, tuple[MetricKind, str]] = {
     "m4trix.run.duration_ms": ("histogram", "ms"),
     "m4trix.run.events": ("histogram", "{event}"),
-    "m4trix.run.tokens": ("counter", "{token}"),
-    "m4trix.run.cost_usd": ("counter", "USD"),
+    "m4trix.run.tokens": ("histogram", "{token}"),
+    "m4trix.run.cost_usd": ("histogram", "USD"),
     "m4trix.agent.invocation.duration_ms": ("histogram", "ms"),
     "m4trix.mailbox.depth": ("histogram", "{event}"),
     "m4trix.mailbox.dropped": ("counter", "{event}"),
@@ -21,6 +21,11 @@ METRICS: dict[str, tuple[MetricKind, str]] = {
     "m4trix.fold.read.events": ("histogram", "{event}"),
     "m4trix.fold.read.skipped": ("counter", "{event}"),
 }
+
+#: The runtime's own reasons for cancelling. A caller's can be any text, so its metric says "cancelled".
+CANCEL_REASONS = frozenset(
+    ("caller-cancelled", "client-abort", "client-cancel", "interrupted", "plane-closed", "stream-closed")
+)
 
 
 class Metric(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ from ..core.events import spec_of
 from ..core.outcome import Outcome
 from ..core.usage import ModelUsage
 from .log import Log
-from .metrics import METRICS, Metric
+from .metrics import CANCEL_REASONS, METRICS, Metric
 from .tracer import TracedInvocation, TracedRun, TracedToolCall, Tracer
 
 Step = TypeVar("Step", TracedInvocation, TracedToolCall)
@@ -109,11 +109,13 @@ class RunTrace:
         attributes: dict[str, str] = {"status": outcome.status}
         if outcome.kind:
             attributes["kind"] = outcome.kind
-        self.measure("m4trix.run.duration_ms", 1000 * self.run.duration, **attributes)
-        self.measure("m4trix.run.events", events, **attributes)
-        if self._usage is not None:
-            self.measure("m4trix.run.tokens", self._usage.total_tokens, **attributes)
-            self.measure("m4trix.run.cost_usd", self._usage.cost_usd, **attributes)
+        self.measure("m4trix.run.duration_ms", 1000 * self.run.duration, **attributes, reason=_reason(outcome))
+        self.measure("m4trix.run.events", events, **attributes, durability="durable")
+        if (usage := self._usage) is not None:
+            self.measure("m4trix.run.tokens", usage.input_tokens, **attributes, type="input")
+            self.measure("m4trix.run.tokens", usage.output_tokens, **attributes, type="output")
+            self.measure("m4trix.run.tokens", usage.total_tokens, **attributes, type="total")
+            self.measure("m4trix.run.cost_usd", usage.cost_usd, **attributes)
         if self._observer.hooks["on_run_end"]:
             self._observer.call("on_run_end", self.run, _redacted(outcome))
 
@@ -132,6 +134,12 @@ class RunTrace:
             if isinstance(step, TracedInvocation):
                 attributes = {"agent": step.agent_id, "event": step.trigger, "status": step.status}
                 self.measure("m4trix.agent.invocation.duration_ms", 1000 * step.duration, **attributes)
+
+
+def _reason(outcome: Outcome) -> str:
+    if outcome.status == "cancelled" and outcome.reason not in CANCEL_REASONS:
+        return "cancelled"
+    return outcome.kind or outcome.reason or outcome.status
 
 
 def _redacted(outcome: Outcome) -> Outcome:

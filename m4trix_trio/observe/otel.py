@@ -1,5 +1,6 @@
 """OpenTelemetry spans and metrics. Needs the `otel` extra."""
 
+import hashlib
 from typing import Any
 
 from ..core.envelope import StoredEvent
@@ -32,9 +33,11 @@ class OpenTelemetryTracer(Tracer):
     def on_run_start(self, run: TracedRun) -> None:
         attributes = {
             "m4trix.run.id": run.id,
-            "m4trix.context.id": run.context_id,
+            "m4trix.context.hash": hashlib.sha256(run.context_id.encode()).hexdigest()[:16],
             "m4trix.event.name": run.start_event,
         }
+        if run.principal_id is not None:  # whoever has an anonymous context's id has the conversation
+            attributes["m4trix.context.id"] = run.context_id
         if run.network:
             attributes["m4trix.network.name"] = run.network
         self._runs[run] = self._tracer.start_span(f"run {run.start_event}", attributes=attributes)

@@ -22,7 +22,7 @@ from tests.kit import Bag, Done, Note, Start, Token, WaitingStore, Work, finishe
 @tool
 async def think(ctx: ToolContext) -> None:
     await trio.sleep(2)
-    ctx.report_usage(total_tokens=7, cost_usd=0.5, model="m")
+    ctx.report_usage(input_tokens=4, output_tokens=3, cost_usd=0.5, model="m")
 
 
 @on(Start, tools=[think])
@@ -51,8 +51,11 @@ async def test_every_metric_is_reported_with_no_ids_or_payloads(autojump_clock):
         await plane.execute(Work(), run_id="my-run", context_id="my-chat", principal=Principal("ada"))
     values = defaultdict(list)
     for metric in metrics:
-        values[metric.name.removeprefix("m4trix.")].append(round(metric.value, 3))
-        assert set(metric.attributes.values()) <= {
+        part = metric.attributes.get("type") or metric.attributes.get("durability")
+        values[metric.name.removeprefix("m4trix.") + (f" {part}" if part else "")].append(round(metric.value, 3))
+        assert set(metric.attributes.values()) - {part} <= {
+            "terminal-event",
+            "decode",
             "completed",
             "ok",
             "error",
@@ -66,8 +69,9 @@ async def test_every_metric_is_reported_with_no_ids_or_payloads(autojump_clock):
     assert {(metric.name, metric.kind, metric.unit) for metric in metrics} == {
         (name, *METRICS[name]) for name in METRICS
     }
-    assert (values["run.duration_ms"], values["run.events"]) == ([2000, 2010], [2, 3])
-    assert (values["run.tokens"], values["run.cost_usd"]) == ([7], [0.5])  # a child's usage is not counted twice
+    assert (values["run.duration_ms"], values["run.events durable"]) == ([2000, 2010], [2, 3])
+    assert (values["run.tokens input"], values["run.tokens output"]) == ([4], [3])
+    assert (values["run.tokens total"], values["run.cost_usd"]) == ([7], [0.5])  # a child's usage is not counted twice
     assert (values["agent.invocation.duration_ms"], values["mailbox.depth"]) == ([2000, 2000], [0, 1, 1, 0])
     assert values["mailbox.dropped"] == values["store.append.errors"] == values["fold.read.skipped"] == [1]
 
@@ -197,10 +201,10 @@ async def test_payloads_are_recorded_on_request_and_metrics_reach_the_sdk(autoju
             await plane.execute(Start(5))
     assert dict(spans.get_finished_spans()[-1].events[0].attributes) == {"m4trix.event.payload": '{"n":5}'}
     points = {
-        each.name: each.data.data_points[0]
+        each.name: each.data.data_points[-1]
         for each in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
     }
-    assert (points["m4trix.run.tokens"].value, points["m4trix.run.duration_ms"].sum) == (14, 4000)
+    assert (points["m4trix.run.tokens"].sum, points["m4trix.run.duration_ms"].sum) == (14, 4000)
     assert points["m4trix.store.append.duration_ms"].count == 6
 
 
@@ -213,3 +217,31 @@ def test_the_package_loads_no_extra_and_a_missing_one_gives_its_install_command(
     """
     error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert error.splitlines()[-1].endswith('run: pip install ".[otel]"')
+
+
+async def test_a_runs_duration_says_why_it_ended_but_never_in_a_callers_words(autojump_clock):
+    @on(Start)
+    async def idler(ctx):
+        if ctx.payload.n:
+            ctx.fail("No.")
+
+    metrics = []
+    async with network_of(idler, on_metric=metrics.append).run() as plane:
+        await (await plane.start(Start(1))).wait()
+        for reason in "client-abort", "ada@example.com left":
+            (run := await plane.start(Start())).cancel(reason)
+            await run.wait()
+    reasons = [metric.attributes["reason"] for metric in metrics if metric.name == "m4trix.run.duration_ms"]
+    assert reasons == ["agent-error", "client-abort", "cancelled"]
+
+
+async def test_no_span_or_console_line_gives_away_an_anonymous_context_id(autojump_clock, spans, capsys):
+    async with network_of(thinker, tracer=OpenTelemetryTracer(spans.provider), console_tracing=True).run() as plane:
+        context_id = (await plane.execute(Start())).context_id
+        await plane.execute(Start(), context_id=context_id)
+        await plane.execute(Start(), context_id="chat", principal=Principal("ada"))
+    finished = spans.get_finished_spans()
+    assert context_id not in "".join(span.to_json() for span in finished) + capsys.readouterr().out
+    first, second, named = (span.attributes for span in finished if span.name == "run start")
+    assert first["m4trix.context.hash"] == second["m4trix.context.hash"] != named["m4trix.context.hash"]
+    assert named["m4trix.context.id"] == "chat"
