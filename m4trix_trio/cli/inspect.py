@@ -16,9 +16,10 @@ from m4trix_trio import StoredEvent, StoreFormatError
 from m4trix_trio.stores import START, Store, StoreKey
 
 from .database import Database
-from .terminal import as_line, as_text
+from .terminal import as_line, as_text, note
 
 PAGE_EVENTS = 200
+PRINCIPALS_SHOWN = 10
 
 
 @asynccontextmanager
@@ -67,13 +68,20 @@ async def write_html(store: Store, key: StoreKey, path: Path) -> None:
     head, tail = resources.files(__package__).joinpath("timeline.html").read_bytes().split(b"<!--events-->")
     if os.path.exists(path) and not os.path.isfile(path):  # noqa: ASYNC240
         raise click.ClickException(f"--html needs an ordinary file, and {path} is not one.")
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # a read that fails leaves an older page as it is
-        draft = Path(folder, "page")
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as page:  # noqa: ASYNC230
-            page.write(head)
-            await each_event(store, key, lambda event: page.write(event.to_json().replace(b"<", rb"\u003c") + b"\n"))
-            page.write(tail)
-        os.replace(draft, path)
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # a failed read leaves an older page as it is
+            draft = Path(folder, "page")
+            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as page:  # noqa: ASYNC230
+                page.write(head)
+                await each_event(store, key, lambda event: page.write(_for_html(event)))
+                page.write(tail)
+            os.replace(draft, path)
+    except OSError as error:  # its own text names the temporary file
+        raise click.ClickException(f"--html cannot write {path}: {error.strerror or error}.") from error
+
+
+def _for_html(event: StoredEvent) -> bytes:
+    return event.to_json().replace(b"<", rb"\u003c") + b"\n"
 
 
 async def list_sessions(db: Database, namespace: str) -> None:
@@ -88,6 +96,8 @@ async def list_sessions(db: Database, namespace: str) -> None:
                     rows.append(row)
             except (StoreFormatError, ValueError, OverflowError):  # or a payload or a time that is out of range
                 unreadable.append(repr(key.context_id))
+        if not rows and not unreadable:
+            _say_where_sessions_are({key.namespace for key in await store.list_contexts()} - {namespace})
     for _, line in sorted(rows, reverse=True):
         print(line)
     if unreadable:
@@ -95,6 +105,16 @@ async def list_sessions(db: Database, namespace: str) -> None:
         raise click.ClickException(
             f"Sessions with an event that cannot be read are not listed: {', '.join(unreadable)}. Restore {db}."
         )
+
+
+def _say_where_sessions_are(namespaces: set[str]) -> None:
+    ids = sorted(each.removeprefix("principal:") for each in namespaces if each.startswith("principal:"))
+    if StoreKey.namespace_of(None) in namespaces:
+        note("There are sessions with no principal. To list them, leave out --principal.")
+    if ids:
+        more = f" and {len(ids) - PRINCIPALS_SHOWN} more" * (len(ids) > PRINCIPALS_SHOWN)
+        shown = ", ".join(map(repr, ids[:PRINCIPALS_SHOWN]))
+        note(f"There are sessions of the principals {shown}{more}. To list them, give --principal ID.")
 
 
 async def _session_row(store: Store, key: StoreKey) -> tuple[int, str] | None:

@@ -12,6 +12,7 @@ from html.parser import HTMLParser
 import pytest
 import trio
 
+from m4trix_trio import Principal
 from m4trix_trio.stores import open_sqlite_store
 from tests.assistant.provider import provider
 from tests.browser import chromium
@@ -237,3 +238,16 @@ def test_check_and_graph(m4trix, tmp_path):
         out, *rest = m4trix("check", f"{tmp_path / module}.py:network")
         assert (out.startswith(start), rest) == (True, ["", status])
     assert m4trix("graph", "examples.research:network")[0].startswith("flowchart LR\n")
+
+
+def test_an_empty_list_says_where_the_sessions_are_and_a_page_that_cannot_be_written_is_named(m4trix, tmp_path):
+    async def fill():
+        async with open_sqlite_store(m4trix.db) as store, network_of(finisher, store=store).run() as plane:
+            await plane.execute(Start(), context_id="chat", principal=Principal("ada"))
+
+    trio.run(fill)
+    out, err, status = m4trix("sessions")
+    assert (out, status, "'ada'" in err, "--principal ID" in err) == ("", 0, True, True)
+    page = tmp_path / "missing" / "page.html"
+    _, err, status = m4trix("inspect", "chat", "--principal", "ada", "--html", page)
+    assert (err, status) == (f"m4trix: --html cannot write {page}: No such file or directory.\n", 1)
