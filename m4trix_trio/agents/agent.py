@@ -64,9 +64,9 @@ class Agent:
     ) -> list[Any]:
         """Run the agent once, outside any network, and return the payloads that it emitted, in order.
 
-        `history` is the payloads that its history holds. `reply`, plain or async, gets the payload of each request
-        or child run, and returns that of its reply or terminal event. `complete()` and usage do nothing;
-        `fail(error)` and an invalid emit make this raise.
+        `history` is what came before the trigger: payloads, envelopes or stored events. `reply`, plain or async, gets
+        the payload of each request or child run, and returns that of its reply or terminal event. `complete()` and
+        usage do nothing; `fail(error)` and an invalid emit make this raise.
         """
         return await SoloRun(self, principal, resources, reply).invoke(payload, history)
 

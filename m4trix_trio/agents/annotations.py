@@ -2,12 +2,22 @@
 
 import functools
 import inspect
+import sys
 import typing
 from collections.abc import Callable, Iterable
 from typing import Any, Never, NoReturn
 
+from ..core.aliases import unaliased
 from ..core.errors import AgentDefinitionError
 from ..core.events import members
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    #: `inspect.signature`, which leaves a name that an annotation lacks for `resolve` to report.
+    signature_of = functools.partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    signature_of = inspect.signature
 
 Events = Iterable[type] | type
 
@@ -23,21 +33,26 @@ def innermost(function: Any) -> Any:
 
 
 def resolve(hint: object, function: Callable[..., object]) -> Any:
-    """Evaluate one annotation of a function, whatever becomes of its others."""
+    """Evaluate one annotation of a function, whatever becomes of its others. It may raise `NameError`."""
     holder = type("Holder", (), {"__annotations__": {"hint": hint}})
     names = getattr(inspect.unwrap(innermost(function)), "__globals__", {})
-    return typing.get_type_hints(holder, names, {}, include_extras=True)["hint"]
+    hint = typing.get_type_hints(holder, names, {}, include_extras=True)["hint"]
+    return hint if (target := unaliased(hint)) is hint else resolve(target, function)
 
 
 def specified(hint: object, length: int) -> list[Any]:
     """The arguments of a generic annotation, with None for each that says nothing."""
     arguments = (*typing.get_args(hint), *[None] * length)[:length]
-    return [None if argument in _UNSPECIFIED else argument for argument in arguments]
+    return [None if argument in _UNSPECIFIED else argument for argument in map(unaliased, arguments)]
 
 
 def as_list(items: object) -> list[Any]:
     """Several things, a union of types, or just one."""
-    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else list(members(items))
+    # An alias and a `Union[...]` can be iterated too, so they are taken apart first.
+    found = members(items)
+    if len(found) == 1 and isinstance(found[0], Iterable) and not isinstance(found[0], str):
+        return [member for item in found[0] for member in members(item)]
+    return list(found)
 
 
 def agreed(name: str, option: str, given: object, annotated: object) -> list[Any]:

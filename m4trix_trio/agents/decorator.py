@@ -6,10 +6,11 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
+from ..core.aliases import DEFINE_THE_NAME, unaliased
 from ..core.errors import AgentDefinitionError
 from ..folds.fold import Fold
 from .agent import Agent, Logic
-from .annotations import Events, agreed, agreed_emits, as_list, name_of, resolve, specified
+from .annotations import Events, agreed, agreed_emits, as_list, name_of, resolve, signature_of, specified
 from .context import Context
 from .factory import AgentFactory, checked_logic
 from .tools.tool import Tool
@@ -61,8 +62,8 @@ def agent(
         factory: Any = AgentFactory().concurrency(concurrency).logic(logic)
         factory = factory.listens_to(*agreed(name, "listens_to=", listens_to, trigger))
         factory = factory.emits(*told).emits(*answers, reply=True).folds(*as_list(folds)).tools(*as_list(tools))
-        if isinstance(params, type):  # a type whose fields all have defaults
-            agreed(name, "params=", [params], params_type)
+        if isinstance(unaliased(params), type):  # a type whose fields all have defaults
+            agreed(name, "params=", params, params_type)
             produced: Agent = factory.params(params).produce(id=id)
         else:
             params_type = params_type or (None if params is None else type(params))
@@ -74,18 +75,19 @@ def agent(
 
 def _annotation(logic: Logic, *, needed: bool) -> list[Any]:
     """The arguments of the `Context[...]` annotation, with None for each that says nothing."""
-    hint = next(iter(inspect.signature(logic).parameters.values())).annotation
+    hint = next(iter(signature_of(logic).parameters.values())).annotation
     if hint is inspect.Parameter.empty:
         return [None] * 3
     try:
         hint = resolve(hint, logic)
+        arguments = specified(hint, 3)
     except NameError as error:
         if not needed:
             return [None] * 3
         raise AgentDefinitionError(
             f"The annotation of {name_of(logic)} cannot be resolved: {error}. "
-            "Define its classes at module level, or give @agent listens_to= and emits=, and any params as an instance."
+            f"{DEFINE_THE_NAME}, or give @agent listens_to= and emits=, and any params as an instance."
         ) from None
     if typing.get_origin(hint) is not Context and hint not in (Context, Any):
         raise AgentDefinitionError(f"The parameter of {name_of(logic)} must be annotated Context[Trigger, Emits].")
-    return specified(hint, 3)
+    return arguments

@@ -17,7 +17,7 @@ from ..core.errors import AgentDefinitionError, AgentParamsError, ContextFoldDef
 from ..core.events import EventSpec, own_spec
 from ..folds.fold import Fold
 from .agent import Agent, Logic
-from .annotations import name_of
+from .annotations import name_of, signature_of
 from .context import Context
 from .tools.tool import Tool
 
@@ -148,7 +148,7 @@ class AgentFactory(Generic[Trigger, Emits, Params]):
             from .params import structure_params  # cattrs is slow to import, and many programs have no params
 
             return structure_params(agent_id, self._params, params)
-        if params is not None:
+        if params not in (None, {}):
             message = f'Agent "{agent_id}" was given params, but has no type for them. Call .params(Type) first.'
             raise AgentParamsError(message, [Issue("$", "no params are declared")])
         return None
@@ -164,7 +164,7 @@ def checked_logic(function: Logic) -> Logic:
     if inspect.isfunction(inner) and not inspect.iscoroutinefunction(inner) and name != "<lambda>":
         raise AgentDefinitionError(f"The logic {name} must be an `async def` that calls ctx.emit and does not yield.")
     try:
-        inspect.signature(function, follow_wrapped=False).bind(None)
+        signature_of(function, follow_wrapped=False).bind(None)
     except TypeError:
         raise AgentDefinitionError(f"The logic {name} must take one argument, its Context.") from None
     return function

@@ -14,12 +14,13 @@ from ..core.calls import called
 from ..core.codec import MAX_EVENT_BYTES, Draft
 from ..core.envelope import Envelope, StoredEvent, lone_envelope, new_id
 from ..core.errors import EmitValidationError, EventValidationError, InvocationError, ReplyTimeoutError
-from ..core.events import EventSpec, listed, outside_spec
+from ..core.events import EventSpec, find_spec, listed, outside_spec
 from ..core.hosting import explain_asyncio_error, require_trio
 from ..core.lifecycle import ErrorInfo, RunCompleted, RunFailed
 from ..core.limits import Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
+from ..core.sequence import EventSequence
 from ..folds.cache import FoldCache, FoldCacheOptions
 from ..folds.fold import Fold
 from ..observe.log import DEFAULT_LOGGER, Log
@@ -57,14 +58,29 @@ class SoloRun:
         self.max_event_bytes: float = MAX_EVENT_BYTES
         self.closed = False
         self._reply = reply and checks.function("reply", reply)
-        self._store, self._key, self._run_id = MemoryStore(), StoreKey.of(new_id(), principal), new_id()
-        self.history = History(self._store, self._key, self._run_id)
+        self._sequence = EventSequence(principal.id if isinstance(principal, Principal) else None)
+        self._store, self._run_id = MemoryStore(), self._sequence.run_id
+        self._key = StoreKey.of(self._sequence.context_id, principal)
+        self.history = History(self._store, self._key, self._run_id, self.flush)
+        self._unstored: list[StoredEvent] = []
+        self._storing = trio.StrictFIFOLock()
+        self._trigger: Envelope[Any] | None = None
+        self._last_emit: Envelope[Any] | None = None
         self._emitted: list[Any] = []
         self._error: Exception | None = None
 
     async def invoke(self, payload: object, history: Iterable[object]) -> list[Any]:
         require_trio()
-        trigger = self.wrap(payload)
+        for item in history:
+            if isinstance(item, Envelope | StoredEvent):
+                self._sequence.note(item)
+                if isinstance(item, StoredEvent):
+                    self._unstored.append(item)
+                elif not ((spec := find_spec(type(item.payload))) and spec.transient):
+                    self._unstored.append(item.to_stored(()))
+            elif not outside_spec(item).transient:
+                self._record_outside(item)
+        trigger = self._record_outside(payload)
         if not self.agent.hears(trigger.name):
             raise EventValidationError(
                 f'Agent "{self.agent.id}" does not listen to "{trigger.name}". '
@@ -72,11 +88,8 @@ class SoloRun:
                 event_name=trigger.name,
                 reason="undeclared",
             )
-        trigger = trigger.copy(self.agent.listens_to.get(trigger.name))
-        past = [self.wrap(item) for item in history if not outside_spec(item).transient]
-        await trio.lowlevel.checkpoint()
-        if past:
-            await self._store.append(self._key, [envelope.to_stored(()) for envelope in past])
+        self._trigger = trigger = trigger.copy(self.agent.listens_to.get(trigger.name))
+        await self.flush()
         self.active = context = Context(trigger, trigger.payload, self)
         try:
             await self.agent.logic(context)
@@ -94,16 +107,18 @@ class SoloRun:
 
     def publish(self, spec: EventSpec, draft: Draft) -> None:
         self._emitted.append(draft[0])
+        self._last_emit = self._record(spec, draft, self._trigger, self.agent.id)
 
     async def request(self, emit: Callable[[], None], spec: EventSpec, expectation: Expectation) -> Envelope[Any]:
         emit()
-        asked = self.wrap(self._emitted[-1])
+        asked = self._last_emit
+        assert asked is not None
         await trio.lowlevel.checkpoint()
         answer = None
         if self._reply is not None:
             with trio.move_on_after(expectation.timeout):
-                answer = await called(self._reply, asked.payload)
-        if answer is not None and (reply := expectation.accept(self.wrap(answer))):
+                answer = await called(self._reply, asked.copy().payload)
+        if answer is not None and (reply := expectation.accept(self._record_outside(answer, asked))):
             return reply
         raise ReplyTimeoutError(
             f'The request "{spec.name}" got no reply. Give invoke() a reply= function that returns '
@@ -115,7 +130,10 @@ class SoloRun:
         self.fail(error)
 
     async def flush(self) -> None:
-        await trio.lowlevel.checkpoint()
+        async with self._storing:
+            if events := self._unstored[:]:
+                await self._store.append(self._key, events)
+                del self._unstored[: len(events)]
 
     def complete(self) -> None:
         """There is no run to end."""
@@ -141,11 +159,25 @@ class SoloRun:
         return _ScriptedChild(self, self._reply, self.wrap(payload).payload, context_id or new_id())
 
     async def read_fold(self, fold: Fold[Any]) -> tuple[Any, str]:
+        await self.flush()
         cache = FoldCache(self._store, FoldCacheOptions(), Log(DEFAULT_LOGGER))
         return await cache.new_reader(fold, self._key, self._run_id).read()
 
     def store_checkpoint(self, name: str, data: bytes) -> None:
         raise AssertionError(self.cannot_compact)
+
+    def _record(
+        self, spec: EventSpec, draft: Draft, cause: Envelope[Any] | None, agent_id: str | None = None
+    ) -> Envelope[Any]:
+        """Add an event to the run, and to its history unless it is transient."""
+        envelope = self._sequence.add(spec.name, draft, cause=cause, agent_id=agent_id)
+        if not spec.transient:
+            self._unstored.append(envelope.to_stored(()))
+        return envelope
+
+    def _record_outside(self, payload: object, cause: Envelope[Any] | None = None) -> Envelope[Any]:
+        spec = outside_spec(payload)
+        return self._record(spec, spec.codec.encode(payload, MAX_EVENT_BYTES), cause)
 
     def wrap(self, payload: object) -> Envelope[Any]:
         principal_id = self.principal.id if self.principal else None

@@ -20,6 +20,7 @@ import msgspec
 from cattrs.v import format_exception
 from typing_extensions import TypedDict, is_protocol
 
+from ..core.aliases import DEFINE_THE_NAME, unaliased
 from ..core.errors import AgentParamsError, Issue
 from ..core.events import members
 from ..core.models import InvalidModel, adapter_of, is_model, is_pydantic_class
@@ -33,9 +34,10 @@ _SEQUENCES |= {abc.Sequence: tuple, abc.MutableSequence: list, abc.Set: frozense
 
 def structure_params(agent_id: str, declared: Any, given: object) -> Any:
     """Return `given` as a new, checked value of the declared type."""
-    if given is None and (is_record(declared) or typing.is_typeddict(declared)):
-        given = {}
     try:
+        declared = unaliased(declared)
+        if given is None and (is_record(declared) or typing.is_typeddict(declared)):
+            given = {}
         return _converter().structure(given, declared)
     except Exception as error:
         issues = _issues(error)
@@ -49,6 +51,8 @@ def _issues(error: Exception) -> list[Issue]:
 
     def describe(cause: BaseException, declared: Any) -> str:
         causes.append(cause)
+        if isinstance(cause, NameError):
+            return f"Its type cannot be resolved: {cause}. {DEFINE_THE_NAME}"
         return str(cause) if isinstance(cause, ValueError | TypeError) else format_exception(cause, declared)
 
     issues = []
@@ -70,6 +74,10 @@ def _converter() -> cattrs.Converter:
     converter.register_structure_hook_func(lambda declared: _origin(declared) in _SEQUENCES, _sequence)
     converter.register_structure_hook_func(lambda declared: _origin(declared) is typing.Annotated, _constrained)
     converter.register_structure_hook_func(is_pydantic_type, _pydantic)
+    converter.register_structure_hook_func(
+        lambda declared: unaliased(declared) is not declared,
+        lambda value, declared: converter.structure(value, unaliased(declared)),
+    )
     return converter
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from .errors import EventValidationError, Issue
-from .fidelity import TOO_DEEP, Comparison, Unfaithful, find_unencodable, nests_too_deep, with_secrets
+from .fidelity import TOO_DEEP, Comparison, SecretPolicy, Unfaithful, find_unencodable, nests_too_deep, with_secrets
 from .models import InvalidModel, adapter_of, is_pydantic_class, is_pydantic_dataclass
 from .records import map_parts
 from .secret import REDACTED, Secret
@@ -135,8 +135,8 @@ class Codec:
         "_comparable",
         "_copier",
         "_decode",
-        "_keeps_secrets",
         "_may_nest",
+        "_secrets",
         "_union_pairs",
         "_write",
         "name",
@@ -145,7 +145,7 @@ class Codec:
         "type",
     )
 
-    def __init__(self, declared: Any, name: str, *, keeps_secrets: bool = False) -> None:
+    def __init__(self, declared: Any, name: str, *, secrets: SecretPolicy = "redact") -> None:
         self.type = declared
         self.name = name
         self.shape = shape_of(declared)
@@ -153,7 +153,7 @@ class Codec:
         self._decode = self.reader.decode
         self._write: Callable[[object], bytes] = _write_with_dataclasses if self.reader.respelled else to_json
         self._union_pairs = union_pairs(declared) if self.shape.holds_model else None
-        self._keeps_secrets = keeps_secrets
+        self._secrets = secrets
         self._comparable = self.shape.comparable and not self.shape.holds_secret
         self._may_nest = not self.shape.shallow
         self._copier = None if self.shape.immutable else self._redecode
@@ -171,7 +171,7 @@ class Codec:
             if self._comparable and snapshot == value:
                 return snapshot, data, self._copier
             comparison = Comparison(
-                trust_equality=self._comparable, keeps_secrets=self._keeps_secrets, union_pairs=self._union_pairs
+                trust_equality=self._comparable, secrets=self._secrets, union_pairs=self._union_pairs
             )
             comparison.check(value, snapshot)
         except Unfaithful as error:
@@ -183,7 +183,7 @@ class Codec:
         if comparison.found_secret:
             if not self.shape.holds_model:  # where it does, the comparison has refused a misplaced secret
                 self._check_secret_fields(value)
-            if self._keeps_secrets:
+            if self._secrets == "keep":
                 return with_secrets(value, snapshot), data, self._redecode_with_secrets
         return snapshot, data, self._copier
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from . import checks
+from .aliases import DEFINE_THE_NAME, unaliased
 from .codec import Codec, to_json
 from .errors import EventDefinitionError, EventValidationError, ReservedEventNameError
 from .models import adapter_of, is_pydantic_class
@@ -37,9 +38,11 @@ class EventSpec:
     def codec(self) -> Codec:
         """Built on demand, because a recursive type resolves only once its class has a name."""
         try:
-            return Codec(self.type, self.name, keeps_secrets=self.transient)
+            return Codec(self.type, self.name, secrets="keep" if self.transient else "redact")
         except (NameError, TypeError) as error:
-            raise EventDefinitionError(f'{self.type.__name__} cannot be the event "{self.name}": {error}.') from error
+            remedy = f" {DEFINE_THE_NAME}." if isinstance(error, NameError) else ""
+            message = f'{self.type.__name__} cannot be the event "{self.name}": {error}.{remedy}'
+            raise EventDefinitionError(message) from error
 
     @cached_property
     def _keys(self) -> set[str] | None:
@@ -145,8 +148,10 @@ def outside_spec(payload: object) -> EventSpec:
 
 def members(annotation: object) -> tuple[Any, ...]:
     """The members of a union, or the one type."""
-    if type(annotation).__name__ == "TypeAliasType":
-        return members(annotation.__value__)  # type: ignore[attr-defined]
+    try:
+        annotation = unaliased(annotation)
+    except NameError as error:
+        raise EventDefinitionError(f"A type cannot be resolved: {error}. {DEFINE_THE_NAME}.") from None
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         return tuple(member for part in typing.get_args(annotation) for member in members(part))
     return (annotation,)

@@ -13,13 +13,13 @@ import uuid
 from array import array
 from collections.abc import Callable, Collection, Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from .errors import EventValidationError, Issue
 from .models import EXTRA, adapter_of, is_model, is_pydantic_class, is_pydantic_secret
-from .records import field_names, set_field
+from .records import field_names, map_parts, set_field
 from .secret import Secret
 from .shape import MAX_NESTING
 
@@ -31,6 +31,9 @@ _SEQUENCES = (list, tuple)
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+
+#: JSON never holds a `Secret`'s text. The decoded copy keeps it or has it redacted, or else the value is refused.
+SecretPolicy = Literal["keep", "redact", "refuse"]
 
 TOO_DEEP = f"it nests more than {MAX_NESTING} levels deep, or contains itself"
 
@@ -83,10 +86,10 @@ def find_unencodable(value: object, error: Exception, encode: Callable[[object],
 class Comparison:
     """Compares what was sent with what JSON gave back, and notes any secret on the way."""
 
-    def __init__(self, *, trust_equality: bool, keeps_secrets: bool, union_pairs: Collection[object] | None) -> None:
+    def __init__(self, *, trust_equality: bool, secrets: SecretPolicy, union_pairs: Collection[object] | None) -> None:
         """`union_pairs` is None unless the declared type holds a Pydantic type."""
         self._union_pairs = union_pairs
-        self._keeps_secrets = keeps_secrets
+        self._secrets = secrets
         self._holds_model = union_pairs is not None
         self._trust_equality = trust_equality
         self.found_secret = False
@@ -94,6 +97,8 @@ class Comparison:
     def check(self, sent: Any, got: Any) -> None:
         """Raise `Unfaithful` unless `got` says all that `sent` does."""
         if isinstance(sent, Secret):
+            if self._secrets == "refuse":
+                raise Unfaithful("a Secret would be stored redacted; leave it out, and get it from a resource")
             if self._holds_model and not isinstance(got, Secret):
                 raise Unfaithful("a Secret stands where another type is declared; declare Secret")
             self.found_secret = True
@@ -116,14 +121,14 @@ class Comparison:
                     raise
         elif is_pydantic_class(type(sent)):
             self._check_pydantic(sent, got)
-        elif sent != got and not _is_form_of(got, sent):
+        elif _with_fixed_offsets(sent) != got and not _is_form_of(got, sent):
             raise self._changed(sent, got)
 
     def _check_pydantic(self, sent: Any, got: Any) -> None:
         if is_model(type(sent)) and _generic_origin(sent) is _generic_origin(got):
             self._check_model(sent, got)
         elif is_pydantic_secret(type(sent)):
-            if type(sent) is not type(got) or not (self._keeps_secrets or sent == got):
+            if type(sent) is not type(got) or not (self._secrets == "keep" or sent == got):
                 raise Unfaithful(f"{_a(sent)} would come back masked; declare it in a transient event, or leave it out")
             self.found_secret = True
         elif type(got) in (*_SCALARS, bool, list, dict):  # it is in an untyped field, and arrives in its JSON form
@@ -177,6 +182,16 @@ def with_secrets(sent: Any, got: Any) -> Any:
     return got
 
 
+def _with_fixed_offsets(value: Any) -> Any:
+    """The value with each time zone replaced by its offset, which is what JSON keeps.
+
+    In an hour that the clocks repeat or skip, Python holds a datetime unequal to every one in another zone (PEP 495).
+    """
+    if isinstance(value, datetime.datetime) and (offset := value.utcoffset()) is not None:
+        return value.replace(tzinfo=datetime.timezone(offset))
+    return map_parts(value, _with_fixed_offsets)
+
+
 def _is_form_of(value: object, form: object) -> bool:
     return type(form) is not type(value) and isinstance(value, _FAITHFUL) and isinstance(form, _SCALARS)
 
@@ -200,7 +215,9 @@ def _pair(sent: Any, got: Any) -> Iterator[tuple[object, Any, Any]] | None:
         return zip(range(len(sent)), sent, got, strict=True)
     if isinstance(sent, dict) and isinstance(got, dict):
         if sent.keys() != got.keys():
-            raise Unfaithful("its keys would not come back the same; use strings, or declare their type")
+            size, sent = len(sent), {_with_fixed_offsets(key): part for key, part in sent.items()}
+            if len(sent) != size or sent.keys() != got.keys():
+                raise Unfaithful("its keys would not come back the same; use strings, or declare their type")
         return ((key, part, got[key]) for key, part in sent.items())
     if (names := field_names(sent)) is None or EXTRA in names:  # a model is paired by `_model_pairs`
         return None

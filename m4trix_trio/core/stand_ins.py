@@ -18,6 +18,7 @@ import msgspec
 from msgspec._utils import get_class_annotations  # type: ignore[attr-defined]
 from typing_extensions import TypedDict, is_typeddict
 
+from .aliases import unaliased
 from .models import adapter_of, is_model, is_pydantic_class, is_pydantic_note
 from .records import is_record, map_parts, set_field
 
@@ -126,9 +127,8 @@ def _bare(declared: Any) -> Any:
 
 def _aliased(declared: Any) -> Any:
     """What a `NewType` or a `type` statement names, or None."""
-    origin = typing.get_origin(declared)
-    if type(origin or declared).__name__ == "TypeAliasType":
-        return declared.__value__ if origin is None else declared.__value__[declared.__args__]
+    if (target := unaliased(declared)) is not declared:
+        return target
     return declared.__supertype__ if isinstance(declared, typing.NewType) else None
 
 

@@ -13,7 +13,7 @@ from ..core.envelope import Envelope, StoredEvent
 from ..observe.log import Log
 from ..observe.observer import Observer
 from ..stores import Store, StoreKey
-from .fold import Fold
+from .fold import Fold, SkipReason
 from .reader import FoldReader
 
 REMEMBERED_WARNINGS = 100_000
@@ -72,9 +72,9 @@ class FoldCache:
         while idle and (len(idle) > self._options.max_entries or next(iter(idle.values()))[1] <= now):
             idle.popitem(last=False)
 
-    def _warn_once(self, fold: Fold[Any], event: StoredEvent | Envelope[Any], why: str) -> None:
+    def _warn_once(self, fold: Fold[Any], event: StoredEvent | Envelope[Any], reason: SkipReason, why: str) -> None:
         if self._observer is not None:
-            self._observer.measure("m4trix.fold.read.skipped", 1, fold=fold.name)
+            self._observer.measure("m4trix.fold.read.skipped", 1, fold=fold.name, reason=reason)
         if (mark := hash((fold, event.meta))) not in self._warned:
             self._warned[mark] = None
             if len(self._warned) > REMEMBERED_WARNINGS:

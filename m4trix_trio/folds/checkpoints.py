@@ -35,7 +35,7 @@ def encode_checkpoint(fold: Fold[Any], through: str, state: object) -> bytes:
     try:
         data = fold.codec.encode(state, math.inf)[1]
     except EventValidationError as error:
-        message = f'The compacted state of fold "{fold.name}" does not fit its type, at {error.issues[0]}.'
+        message = f'The compacted state of fold "{fold.name}" cannot be stored, at {error.issues[0]}.'
         raise FoldCompactionError(message, fold=fold.name, reason="invalid-state") from error
     return to_json(Checkpoint(fold.name, fold.version, through, msgspec.Raw(data)))
 

@@ -74,7 +74,7 @@ async def compact_to_fit(
         checks.plain_function("keep_from", keep_from)
     if summarize is not None:
         checks.function("summarize", summarize)
-    counter = view.new_budget(budget)
+    counter = view.new_budget(checks.amount("budget", budget, unit="tokens"))
     room = budget / 2 if keep_tokens is None else checks.amount("keep_tokens", keep_tokens, unit="tokens", zero=True)
 
     state, cursor = await source.read_fold(fold)

@@ -8,10 +8,11 @@ from typing import Any, Generic, Literal, TypeVar
 from typing_extensions import TypeForm
 
 from ..core import checks
-from ..core.codec import Codec
-from ..core.envelope import Envelope, StoredEvent, lone_envelope, new_id
+from ..core.codec import MAX_EVENT_BYTES, Codec
+from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import ContextFoldDefinitionError, EventValidationError, FoldDecodeError
 from ..core.events import EventSpec, members, spec_of
+from ..core.sequence import EventSequence
 from ..observe.log import DEFAULT_LOGGER, Log
 from .copying import copied, is_immutable
 
@@ -21,8 +22,10 @@ E = TypeVar("E")
 Scope = Literal["context", "run"]
 OnUndecodable = Literal["raise", "skip"]
 
-#: Tells of an event that a fold left out, and why.
-Report = Callable[[StoredEvent | Envelope[Any], str], None]
+SkipReason = Literal["decode", "checkpoint", "missing-segment"]
+
+#: Tells of an event that a fold left out, and why: as a metric's attribute, and in words.
+Report = Callable[[StoredEvent | Envelope[Any], SkipReason, str], None]
 #: Folds one event into a working state, and returns that or its successor.
 Step = Callable[[Any, Envelope[Any], Report], Any]
 
@@ -70,10 +73,14 @@ class Fold(ABC, Generic[S]):
 
     def apply_all(self, events: Iterable[object]) -> S:
         """Fold envelopes, stored events or bare payloads from the initial state. Checkpoints are passed over."""
-        working, run_id, context_id = self.begin(), new_id(), new_id()
+        working, sequence = self.begin(), EventSequence()
         for event in events:
-            if not isinstance(event, Envelope | StoredEvent):
-                event = lone_envelope(spec_of(type(event)), event, run_id, context_id)
+            if isinstance(event, Envelope | StoredEvent):
+                sequence.note(event)
+            elif (spec := spec_of(type(event))).transient:
+                continue
+            else:
+                event = sequence.add(spec.name, spec.codec.encode(event, MAX_EVENT_BYTES))
             if event.name in self.specs and not self.specs[event.name].transient:
                 stored = event.to_stored(()) if isinstance(event, Envelope) else event
                 working = self.apply(working, stored, self._report_to_default_logger)
@@ -85,7 +92,8 @@ class Fold(ABC, Generic[S]):
             envelope = event.to_envelope(self.specs[event.name])
         except EventValidationError as error:
             if self.on_undecodable == "skip":
-                report(event, f"it no longer decodes, at {', '.join(issue.path for issue in error.issues) or '$'}")
+                paths = ", ".join(issue.path for issue in error.issues) or "$"
+                report(event, "decode", f"it no longer decodes, at {paths}")
                 return working
             raise FoldDecodeError(
                 f'Fold "{self.name}" cannot decode the stored event {event.event_id!r}. {error} Give its @event '
@@ -107,7 +115,7 @@ class Fold(ABC, Generic[S]):
     @cached_property
     def codec(self) -> Codec:
         """Encodes and decodes the state of its checkpoints."""
-        return Codec(self.state_type, f"the state of {self.name}")
+        return Codec(self.state_type, f"the state of {self.name}", secrets="refuse")
 
     @cached_property
     def _shared(self) -> bool:
@@ -124,7 +132,7 @@ class Fold(ABC, Generic[S]):
         """The warning for an event that a read skipped."""
         return f'Fold "{self.name}" skipped the "{event.name}" event {event.event_id!r}: {why}.'
 
-    def _report_to_default_logger(self, event: StoredEvent | Envelope[Any], why: str) -> None:
+    def _report_to_default_logger(self, event: StoredEvent | Envelope[Any], reason: SkipReason, why: str) -> None:
         Log(DEFAULT_LOGGER).warning(self.left_out(event, why))
 
     def _add(self, event_type: object, handler: Callable[..., object], step: Step) -> None:

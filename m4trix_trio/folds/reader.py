@@ -127,7 +127,8 @@ class FoldReader:
                 break
             self._weighed = self._weighed or page.events[0].event_id
             if (restored := decode_checkpoint(fold, page.events[0])) is None:
-                self._report(page.events[0], "it no longer decodes, so the state is rebuilt from older events")
+                why = "it no longer decodes, so the state is rebuilt from older events"
+                self._report(page.events[0], "checkpoint", why)
             else:
                 # A cursor of this history has at least the checkpoint itself after it.
                 probe = await self._store.read_context(self._key, names=names, limit=1, after=restored[0])

@@ -117,7 +117,7 @@ class SegmentedFold(Fold[SegmentedState[D, U]]):
                         raise ContextFoldDefinitionError("The handler returned None. Return the segment's data.")
                     working.segments[index], working.frozen = Segment(segment.id, data), None
                 elif on_missing == "report":
-                    report(envelope, "no segment has the id that it attaches to")
+                    report(envelope, "missing-segment", "no segment has the id that it attaches to")
                 return working
 
             self._add(event_type, handler, step)

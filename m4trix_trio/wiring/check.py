@@ -35,7 +35,7 @@ class WiringReport:
 
 
 def check_wiring(wiring: Wiring, routes: Routes, ignore: Collection[str]) -> WiringReport:
-    issues = list(_Check(wiring, routes).run())
+    issues = dict.fromkeys(_Check(wiring, routes).run())
     return WiringReport(
         errors=[issue for issue in issues if issue.code not in WARNING_CODES],
         warnings=[issue for issue in issues if issue.code in WARNING_CODES and issue.code not in ignore],
@@ -150,15 +150,14 @@ class _Check:
         return route.acts or is_folded or any(proxy.direction != "inbound" for proxy in proxies)
 
     def folding(self, binding: Binding) -> Iterator[WiringIssue]:
-        for fold in binding.agent.folds:
-            for name, spec in fold.specs.items():
-                arrives = name in self.emitted or any(
-                    self.can_arrive(name, each) for each in self.wiring.channels.values()
-                )
-                if spec.transient or not (arrives or spec.reserved):
-                    why = "is transient, so it is never stored" if spec.transient else "nothing publishes"
-                    message = f'Fold "{fold.name}" of agent "{binding.agent.id}" handles "{name}", which {why}.'
-                    yield WiringIssue("fold-event-unpublished", message, binding.agent.id, name)
+        agent = binding.agent
+        for name, spec in {name: spec for fold in agent.folds for name, spec in fold.specs.items()}.items():
+            arrives = name in self.emitted or any(self.can_arrive(name, each) for each in self.wiring.channels.values())
+            if spec.transient or not (arrives or spec.reserved):
+                why = "is transient, so it is never stored" if spec.transient else "nothing publishes"
+                folds = _quoted(fold.name for fold in agent.folds if name in fold.specs)
+                message = f'Agent "{agent.id}" folds "{name}" (in {folds}), which {why}.'
+                yield WiringIssue("fold-event-unpublished", message, agent.id, name)
 
     def shared_fold_names(self) -> Iterator[WiringIssue]:
         by_name: dict[str, dict[Fold[Any], str]] = {}

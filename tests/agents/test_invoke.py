@@ -11,7 +11,11 @@ from m4trix_trio import (
     Principal,
     ReplyTimeoutError,
     ResourceError,
+    ToolContext,
+    ToolInputError,
+    tool,
 )
+from m4trix_trio.assistant import Prompt, ToolCall, ToolCalls, ToolReply, conversation
 from tests.kit import Answer, Ask, Done, Note, Start, Token, Work, network_of, on
 
 
@@ -24,7 +28,7 @@ async def test_invoke_returns_what_was_emitted_and_complete_does_nothing():
         ctx.complete()
         ctx.emit(Done())
 
-    assert await talker.invoke(Start()) == [Token(0), Done()]
+    assert await talker.invoke(Start()) == [Token(1), Done()]
 
 
 async def test_invoke_gives_history_a_principal_and_resources():
@@ -84,3 +88,39 @@ async def test_a_plane_gives_resources_by_type():
     for resources in [1, 2], {"name": 1}, 5:
         with pytest.raises(ArgumentError, match="resources"):
             network_of().run(resources=resources)
+
+
+async def test_a_fold_under_invoke_sees_the_replies_the_trigger_and_the_emits_as_in_a_run():
+    seen = []
+
+    @on(Prompt, emits=[ToolCalls], folds=[conversation])
+    async def reader(ctx):
+        ctx.emit(ToolCalls("More.", ()))
+        seen.append([segment.data for segment in (await ctx.read(conversation)).segments])
+        seen.append(await ctx.history.run())
+
+    calls = ToolCall("a", "add", "{}"), ToolCall("b", "add", "{}")
+    replies = ToolReply(0, "add", True, "1"), ToolReply(1, "add", True, "2")
+    history = [Prompt("Add."), ToolCalls("Adding.", calls), *replies]
+    await reader.invoke(Prompt("Again."), history=history)
+    turns, stored = seen
+    assert ([turn.text for turn in turns], turns[1].replies) == (["Add.", "Adding.", "Again.", "More."], replies)
+    assert (stored[-1].meta.causation_id, stored[-1].meta.agent_id) == (stored[-2].event_id, "reader")
+    assert conversation.apply_all(history).segments[1].data.replies == replies
+    await reader.invoke(Prompt("Again."), history=stored[:4])
+    assert seen[2] == turns
+
+
+async def test_a_tool_can_be_called_as_its_function_or_invoked_with_a_context():
+    @tool
+    def double(n: int) -> int:
+        return 2 * n
+
+    @tool
+    async def ask(ctx: ToolContext[Ask], n: int) -> str:
+        return f"{ctx.principal.id} {(await ctx.emit_and_await(Ask(n), Answer)).payload.n}"
+
+    assert (double(2), double(n=3), await double.invoke({"n": 4})) == (4, 6, (8, []))
+    assert await ask.invoke({"n": 1}, principal=Principal("ada"), reply=lambda _: Answer(5)) == ("ada 5", [Ask(1)])
+    with pytest.raises(ToolInputError):
+        await double.invoke({"n": "many"})

@@ -7,6 +7,7 @@ import enum
 import math
 import pathlib
 import uuid
+import zoneinfo
 from typing import Annotated, Any
 
 import attrs
@@ -14,6 +15,7 @@ import msgspec
 import pytest
 
 from m4trix_trio import EmitValidationError, EventValidationError, Secret, agent, event
+from m4trix_trio.core.codec import Codec
 
 
 class Colour(enum.Enum):
@@ -203,3 +205,16 @@ async def test_a_payload_with_a_secret_is_still_decoded_like_any_other():
         ctx.emit(Login([Secret("a")], "2027-01-02"))
 
     assert await sender.invoke(Go()) == [Login((Secret("a"),), datetime.date(2027, 1, 2))]
+
+
+@pytest.mark.parametrize(("month", "day", "fold", "hours"), [(10, 25, 0, 2), (10, 25, 1, 1), (3, 29, 0, 1)])
+def test_a_time_that_the_clocks_repeat_or_skip_keeps_its_offset(month, day, fold, hours):
+    def holders(time):
+        return time, (time,), frozenset([time]), {time: time}
+
+    time = datetime.datetime
+    sent = time(2026, month, day, 2, 30, fold=fold, tzinfo=zoneinfo.ZoneInfo("Europe/Berlin"))
+    codec = Codec(tuple[time, tuple[time, ...], frozenset[time], dict[time, time]], "times")
+    got = codec.encode(holders(sent), math.inf)[0]
+    assert got == holders(time(2026, month, day, 2, 30, tzinfo=datetime.timezone(datetime.timedelta(hours=hours))))
+    assert got[0].utcoffset() == sent.utcoffset()

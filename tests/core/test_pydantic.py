@@ -309,7 +309,7 @@ def test_every_issue_of_a_model_is_reported_and_none_shows_a_value_in_public():
 
 def test_secrets_reach_the_receivers_of_a_transient_event_and_not_its_json():
     sent = [Login(ours=Secret("hunter2"), theirs="hunter2")]
-    snapshot, data, copier = encode(list[Login], sent, keeps_secrets=True)
+    snapshot, data, copier = encode(list[Login], sent, secrets="keep")
     assert snapshot == copier(snapshot, data) == sent
     assert data == b'[{"ours":"<redacted>","theirs":"**********"}]'
 

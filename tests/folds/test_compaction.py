@@ -1,9 +1,18 @@
 import pathlib
+from typing import Any
 
 import pytest
 import trio
 
-from m4trix_trio import FoldCompactionError, RunFailedError, is_fold_checkpoint
+from m4trix_trio import (
+    ArgumentError,
+    ContextView,
+    FoldCompactionError,
+    RunFailedError,
+    Secret,
+    SegmentedFold,
+    is_fold_checkpoint,
+)
 from m4trix_trio.stores import MemoryStore, StoreKey
 from m4trix_trio.testing import FaultyStore, check_history
 from tests.kit import Done, Note, Start, collect, network_of, on
@@ -145,3 +154,30 @@ async def test_frequent_compaction_does_not_starve_a_slow_reader(autojump_clock)
         await trio.sleep(1)
         assert await cold_read(fold, FaultyStore(store, latency=0.05)) == (3,)
         nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("item", [Secret, Any, str])
+async def test_a_secret_in_the_state_is_refused_and_not_stored_redacted(autojump_clock, item):
+    fold = notes_fold(state=tuple[item, ...])
+
+    async def script(ctx):
+        with pytest.raises(FoldCompactionError, match=r"at \$\[0\]: a Secret would be stored redacted"):
+            await ctx.compact(fold, lambda state: (Secret("hunter2"),))
+
+    async with scripted(fold) as turn:
+        await turn(script)
+        assert await checkpoints(turn) == []
+
+
+async def test_a_budget_of_nothing_is_refused_before_it_drops_the_segments(autojump_clock):
+    fold = SegmentedFold("numbers", data=int)
+    fold.open(Note)(lambda envelope: envelope.payload.n)
+
+    async def script(ctx):
+        await noting(fold, 1, 2)(ctx)
+        with pytest.raises(ArgumentError, match="budget must be a number of tokens above 0"):
+            await ctx.compact(fold, view=ContextView(fold), budget=0)
+        return await ctx.read(fold)
+
+    async with scripted(fold) as turn:
+        assert len((await turn(script)).segments) == 2

@@ -293,3 +293,12 @@ def test_a_copied_state_keeps_what_it_shares_with_itself():
     fold.on(Note)(lambda state, envelope: state["current"].append(envelope.payload.n) or state)
     state = fold.apply_all([Note(1), Note(2)])
     assert (state["turns"], state["rows"][0] is state["rows"][1] is state["others"][0]) == ([[1, 2]], True)
+
+
+def test_two_folds_of_one_unpublished_event_give_their_agent_one_warning():
+    @on(Start, emits=(), folds=[notes_fold("first"), notes_fold("second")])
+    async def reader(ctx): ...
+
+    network = AgentNetwork.setup(lambda net: net.register_agent(reader).subscribe(net.main_channel.events(Start)))
+    (warning,) = network.validate().warnings
+    assert warning.message == 'Agent "reader" folds "note" (in "first", "second"), which nothing publishes.'

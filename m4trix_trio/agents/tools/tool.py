@@ -13,12 +13,15 @@ import attrs
 import msgspec
 
 from ...core import checks
+from ...core.aliases import DEFINE_THE_NAME
 from ...core.codec import Codec
 from ...core.errors import ToolDefinitionError
 from ...core.events import EventSpec, own_spec
 from ...core.json_schema import json_schema
 from ...core.models import is_pydantic_class, is_pydantic_note
-from ..annotations import Events, agreed_emits, innermost, name_of, resolve, specified
+from ...core.principal import Principal
+from ..annotations import Events, agreed_emits, innermost, name_of, resolve, signature_of, specified
+from ..resources import ResourceOptions
 from .context import ToolContext
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -42,6 +45,8 @@ class Tool:
     timeout: float = math.inf
     retries: int = 0
     backoff: float = 0.1
+    #: What `@tool` was put on. A tool of an MCP server has none.
+    function: Callable[..., Any] | None = None
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.name, str) or not NAME.fullmatch(self.name):
@@ -49,6 +54,28 @@ class Tool:
         checks.amount("timeout", self.timeout)
         checks.count("retries", self.retries, least=0)
         checks.amount("backoff", self.backoff, zero=True)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        """Call the tool's function as it is, with no checks, timeout or retries."""
+        if self.function is None:
+            raise ToolDefinitionError(f'The tool "{self.name}" has no function here. Await its invoke(arguments).')
+        return self.function(*arguments, **keywords)
+
+    async def invoke(
+        self,
+        arguments: object = None,
+        *,
+        principal: Principal | None = None,
+        resources: ResourceOptions = (),
+        reply: Callable[[Any], object] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        """Call it outside any network as `ctx.tools.execute` would, and return its result and what it emitted.
+
+        The options are those of `Agent.invoke`.
+        """
+        from .alone import invoke_tool  # it needs agents, which need this module
+
+        return await invoke_tool(self, arguments, principal=principal, resources=resources, reply=reply)
 
     def __repr__(self) -> str:
         return f'<Tool "{self.name}">'
@@ -90,9 +117,11 @@ def tool(
 
     def make(function: Callable[..., object]) -> Tool:
         own_name = name_of(checks.function("A tool", function))
+        if isinstance(function, Tool):
+            raise ToolDefinitionError(f'"{function.name}" is a tool already. Make another of its .function.')
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ToolDefinitionError(f"The tool {own_name} must return its result, not yield it.")
-        signature = inspect.signature(function)
+        signature = signature_of(function)
         # What a partial has bound may be private, and is not the model's to change.
         bound = function.keywords if isinstance(function, functools.partial) else {}
         parameters = [parameter for parameter in signature.parameters.values() if parameter.name not in bound]
@@ -123,10 +152,13 @@ def tool(
                 else resolve(signature.return_annotation, function)
             )
             input_schema = _schema(arguments)
-            input_codec, output_codec = Codec(arguments, "arguments"), Codec(returned, "result", keeps_secrets=True)
+            input_codec, output_codec = Codec(arguments, "arguments"), Codec(returned, "result", secrets="keep")
             if opaque := output_codec.shape.opaque:
                 raise TypeError(f"it returns {opaque[0].__name__}")
-        except (NameError, TypeError) as error:
+        except NameError as error:
+            message = f"A type of the tool {own_name} cannot be resolved: {error}. {DEFINE_THE_NAME}."
+            raise ToolDefinitionError(message) from error
+        except TypeError as error:
             raise ToolDefinitionError(f"The tool {own_name} has a type that JSON cannot describe: {error}.") from error
         return Tool(
             name=own_name if name is None else name,
@@ -143,6 +175,7 @@ def tool(
             timeout=timeout,
             retries=retries,
             backoff=backoff,
+            function=function,
         )
 
     return make if function is None else make(function)
@@ -155,9 +188,11 @@ def _hint(function: Callable[..., object], parameter: inspect.Parameter) -> Any:
     if parameter.annotation is parameter.empty:
         raise ToolDefinitionError(f"{where} has no type, so a model cannot be told what to give. Annotate it.")
     try:
-        return resolve(parameter.annotation, function)
+        hint = resolve(parameter.annotation, function)
+        specified(hint, 1)  # the events of a ToolContext may be an alias, which is evaluated only now
+        return hint
     except NameError as error:
-        raise ToolDefinitionError(f"{where} cannot be resolved: {error}. Define its type at module level.") from None
+        raise ToolDefinitionError(f"{where} cannot be resolved: {error}. {DEFINE_THE_NAME}.") from None
 
 
 def _field(parameter: inspect.Parameter, hint: Any) -> tuple[str, Any, Any]:
