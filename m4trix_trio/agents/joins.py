@@ -18,7 +18,7 @@ from ..core.envelope import place_of
 from ..core.errors import AgentDefinitionError
 from ..core.events import members, own_spec
 from .agent import Agent
-from .annotations import name_of
+from .annotations import name_of, signature_of
 from .context import Context
 from .decorator import agent
 from .host import Host
@@ -95,7 +95,7 @@ def _decorator(
 
     def decorate(function: Function) -> Agent:
         try:
-            inspect.signature(function).bind(*range(1 + arguments))
+            signature_of(function).bind(*range(1 + arguments))
             fits = inspect.iscoroutinefunction(function)
         except TypeError:
             fits = False
