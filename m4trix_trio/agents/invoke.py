@@ -58,7 +58,8 @@ class SoloRun:
         self.max_event_bytes: float = MAX_EVENT_BYTES
         self.closed = False
         self._reply = reply and checks.function("reply", reply)
-        self._sequence = EventSequence(principal.id if isinstance(principal, Principal) else None)
+        folded = {name for fold in agent.folds for name in fold.specs}
+        self._sequence = EventSequence(folded, principal.id if isinstance(principal, Principal) else None)
         self._store, self._run_id = MemoryStore(), self._sequence.run_id
         self._key = StoreKey.of(self._sequence.context_id, principal)
         self.history = History(self._store, self._key, self._run_id, self.flush)

@@ -73,7 +73,7 @@ class Fold(ABC, Generic[S]):
 
     def apply_all(self, events: Iterable[object]) -> S:
         """Fold envelopes, stored events or bare payloads from the initial state. Checkpoints are passed over."""
-        working, sequence = self.begin(), EventSequence()
+        working, sequence = self.begin(), EventSequence(self.specs)
         for event in events:
             if isinstance(event, Envelope | StoredEvent):
                 sequence.note(event)
