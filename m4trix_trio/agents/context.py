@@ -100,6 +100,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         if host.active is not self or host.thread != get_ident():
             raise self._misuse("emit")
         if host.closed:
+            host.ignore_emit(type(payload))
             return
         try:
             if (outlet := host.outlets.get(type(payload))) is None:
@@ -113,6 +114,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         """Emit an event made from JSON text, JSON bytes or plain values, such as a model's output."""
         host = self.live_host("emit_raw")
         if host.closed:
+            host.ignore_emit(event_type)
             return
         spec = host.agent.emits.get(event_type) if isinstance(event_type, type) else None
         try:
@@ -146,7 +148,10 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         await self.live_host("flush").flush()
 
     async def read(self, fold: Fold[T]) -> T:
-        """Return the fold's state, with the trigger and everything that this invocation has emitted."""
+        """Return the fold's state, with the trigger and everything that this invocation has emitted.
+
+        Raises `RunEndedError` if the invocation emitted a durable event after the run's end, which is never stored.
+        """
         state: T = (await self._fold_source("read", fold).read_fold(fold))[0]
         return state
 

@@ -110,6 +110,9 @@ class Host(FoldSource, Protocol):
     async def request(self, emit: Callable[[], None], outlet: Any, expectation: Expectation) -> Envelope[Any]:
         """Call `emit`, whose one event is the request, and wait for the reply."""
 
+    def ignore_emit(self, event_type: object) -> None:
+        """An emit came after the run's end."""
+
     def refuse(self, error: EmitValidationError) -> None: ...
 
     async def flush(self) -> None: ...

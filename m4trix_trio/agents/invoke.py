@@ -127,6 +127,9 @@ class SoloRun:
             expectation.timeout,
         )
 
+    def ignore_emit(self, event_type: object) -> None:
+        """There is no run to end, so no emit is ignored."""
+
     def refuse(self, error: EmitValidationError) -> None:
         self.fail(error)
 

@@ -96,6 +96,9 @@ class FaultyStore(Store):
     def hold(self, key: StoreKey, *, named: bool) -> ContextHold | None:
         return self.inner.hold(key, named=named) if hasattr(self.inner, "hold") else None
 
+    def hold_new(self, namespace: str) -> tuple[StoreKey, ContextHold | None]:
+        return self.inner.hold_new(namespace) if hasattr(self.inner, "hold_new") else super().hold_new(namespace)
+
     async def _write(self, call: Callable[..., Awaitable[T]], *arguments: object, **options: object) -> T:
         await self._delay()
         self._perhaps(self.failure_rate, "The append failed, and wrote nothing.")
