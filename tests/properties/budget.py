@@ -15,7 +15,7 @@ def cases(share=1.0, **options):
         database=None,
         deadline=None,
         report_multiple_bugs=False,
-        phases=[Phase.generate] + [Phase.shrink] * SHRINK,
+        phases=[Phase.explicit, Phase.generate] + [Phase.shrink] * SHRINK,
         suppress_health_check=list(HealthCheck),
         **options,
     )
