@@ -8,6 +8,7 @@ import trio
 from m4trix_trio import (
     RunEndedError,
     RunLimitExceededError,
+    RunUnavailableError,
 )
 
 from ..scenarios import TRANSIENT
@@ -33,9 +34,14 @@ async def outsider(play, steps):
                 )
                 return  # the wait may have lasted until the idle timeout
             case "replay", (channel,) if play.handle:
-                play.replays.append((channel, read := []))
-                async with play.handle.events(channel) as events:
-                    await play.world.read(events, read, replayed=True)
+                try:
+                    async with play.handle.events(channel) as events:
+                        play.replays.append((channel, read := []))
+                        await play.world.read(events, read, replayed=True)
+                except RunUnavailableError:
+                    # A known departure from G13: if its lost end was a run's only durable event, a replay lacks it.
+                    if not play.end_lost or await play.history():
+                        raise
                 return
             case (("sleep" | "steps"), (amount,)):
                 await pause(kind, amount)
