@@ -1,8 +1,9 @@
 """Generated runs are crashed before and after every store call, in step with the model's `Record`."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from contextlib import suppress
+from itertools import chain
 
 import msgspec
 import trio
@@ -182,7 +183,9 @@ def test_a_run_crashed_at_any_store_call_ends_as_an_undisturbed_one(scenario, se
             (end,) = [events[-1] for events in histories if events[0].name == "s0"]
             assert bool(play.verdict) == (b"crash-loop" in end.data)
             if not fickle and not play.verdict:
-                assert summary(histories) == undisturbed, half_call
+                events, expected = Counter(chain(*summary(histories))), Counter(chain(*undisturbed))
+                difference = f"extra {list(events - expected)}, missing {list(expected - events)}"
+                assert summary(histories) == undisturbed, f"G22: {difference}, with a death at {half_call}"
             if survived:
                 return
         raise AssertionError("the run never finished")
