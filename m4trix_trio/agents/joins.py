@@ -23,6 +23,7 @@ from .context import Context
 from .decorator import agent
 from .host import Host
 from .rounds import GatherRounds, JoinRounds
+from .routes import COLLECTS
 from .sets import Key, KeyedGather, KeyedJoin, Sets
 
 Function = Callable[..., Awaitable[object]]
@@ -112,6 +113,7 @@ def _decorator(
             if (complete := sets.add(ctx.trigger)) is not None:
                 await function(ctx, *complete)
 
+        setattr(logic, COLLECTS, True)
         return attrs.evolve(agent(listens_to=event_types, **options)(logic), plan_name=plan_name)
 
     return decorate

@@ -2,7 +2,8 @@
 
 Two parts meet at a fork: an ancestor of both, or one of the parts itself. The events between the fork and a part are
 that part's branch. The parts are of one round if their branches have no name in common. Had they each come through
-a "doc", say, then they would be about two different docs.
+a "doc", say, then they would be about two different docs. So they would if one had come through a "pdf" and the other
+through a "scan", and the wiring leads from each of those to both parts.
 
 A waiting part is filed under each fork that it could meet another at, so finding a partner searches no other round.
 """
@@ -20,6 +21,7 @@ from ..core.envelope import Envelope
 from ..core.errors import AgentDefinitionError
 from .causes import Causes, Node
 from .host import Host
+from .routes import Routes
 from .sets import Sets, any_of
 
 
@@ -58,6 +60,7 @@ class RoundSets(Sets):
         super().__init__(host.agent.id)
         self.causes = Causes(host.agent.id, {each.id: each.plan_name for each in host.peers if each.plan_name})
         self._part_names = frozenset(names)
+        self._routes = Routes(host.peers, names)
         self._waiting: dict[Part, None] = {}
         self._index: dict[Node, dict[Branch, OrderedDict[Part, None]]] = {}
 
@@ -95,6 +98,10 @@ class RoundSets(Sets):
             one.between.isdisjoint(other.between)
             and one.part_name not in other.between
             and other.part_name not in one.between
+            and not all(
+                self._routes.fork_among(each.between, one.part_name, other.part_name, fork.path)
+                for each in (one, other)
+            )
         )
 
     def _partners(self, part: Part, names: Collection[str], limit: int) -> list[tuple[Node, Part]]:
@@ -152,9 +159,13 @@ class JoinRounds(RoundSets):
         super().__init__(host, names)
         self._names = names
         self._needed = Counter(names)
+        #: How many parts descend from each fork, by their name and the agent that emitted them.
+        self._emitted: Counter[tuple[Node, str, str | None]] = Counter()
 
     def add(self, envelope: Envelope[Any]) -> Sequence[object] | None:
         part = self._part(envelope)
+        forks = (fork for fork in part.branches if fork is not part.node)
+        self._emitted.update((fork, envelope.name, part.node.agent_id) for fork in forks)
         wanted = self._needed - Counter([envelope.name])
         partners = {name: self._partners(part, [name], number + 1) for name, number in wanted.items()}
         for choice in product(*(combinations(partners[name], number) for name, number in wanted.items())):
@@ -171,6 +182,7 @@ class JoinRounds(RoundSets):
             if fork is not one.node:
                 self._check_single(fork, one, part.node.place)
                 self._check_single(fork, other, part.node.place)
+                self._check_series(fork, [one, other], part.node.place)
         for name, chosen in zip(wanted, choice, strict=True):
             self._check_rivals(chosen, partners[name])
         for each in members:
@@ -182,8 +194,18 @@ class JoinRounds(RoundSets):
         shared = (fork for fork in one.branches if fork in other.branches)
         return next((fork for fork in shared if self._fit(fork, one.branches[fork], other.branches[fork])), None)
 
+    def _check_series(self, fork: Node, pair: Sequence[Part], now: int) -> None:
+        """Refuse a branch that has emitted a series of parts, by a loop or in one invocation. It may skip some."""
+        if any(part.node.agent_id is None for part in pair):
+            return
+        for part in pair:
+            name = part.node.name
+            starts = max([1, *(each.siblings.count(now) for each in part.between(fork))])
+            if self._emitted[fork, name, part.node.agent_id] > starts * self._needed[name]:
+                raise self._unknown(f'"{part.node.agent_id}" emitted several "{name}", and no cause tells them apart')
+
     def _check_rivals(self, chosen: Sequence[tuple[Node, Part]], partners: Sequence[tuple[Node, Part]]) -> None:
-        """Refuse if another part fits as well. Parts with the same cause are of one round, and go in their order."""
+        """Refuse if another part fits as well. If several agents answer one cause, the first answer is used."""
         fork, last = chosen[-1]
         for rival in partners:
             if rival[0] is fork and rival not in chosen:
@@ -216,7 +238,7 @@ class GatherRounds(RoundSets):
             fork, plan = next(
                 (each for each in plans if each[0] is plans[0][0] and each[1].node is not each[0]), plans[0]
             )
-            if any(at is fork and self._are_rivals(fork, plan, other, new) for at, other in plans):
+            if any(at is fork and other is not plan and other.node is not fork for at, other in plans):
                 raise self._unknown(f'several "{self._plan_name}" lack parts, and no cause singles one out')
             matches = [(fork, new)]
         else:
@@ -225,7 +247,8 @@ class GatherRounds(RoundSets):
         for fork, part in matches:
             self._check_stored(fork, [plan, part], now, self._names)
             self._check_single(fork, plan, now)
-            beside = fork not in (plan.node, self.causes.root) and part.branches[fork].between
+            same_invocation = not part.branches[fork].between and part.node.agent_id == plan.node.agent_id
+            beside = fork not in (plan.node, self.causes.root) and not same_invocation
             if beside and plan.node.siblings.count(now) > 1:
                 raise self._unknown(f'its parts come from an event that caused several "{self._plan_name}"')
         for _, part in matches:
@@ -245,12 +268,6 @@ class GatherRounds(RoundSets):
         if fork.name == self._plan_name and plan.agent_id != part.agent_id:
             return False  # a plan's surplus parts do not go to a plan that it caused
         return super()._fit(fork, one, other)
-
-    @staticmethod
-    def _are_rivals(fork: Node, plan: Part, other: Part, part: Part) -> bool:
-        """Plans and parts that have the same cause go together in their order. Any other choice would be a guess."""
-        same_cause = all(each.node.ancestors[:1] == (fork,) for each in (plan, other, part))
-        return other is not plan and other.node is not fork and not same_cause
 
     def missing(self) -> Counter[str]:
         plans = [each for each in self._waiting if each.node.name == self._plan_name]

@@ -1,13 +1,29 @@
 import itertools
 
+import msgspec
 import pytest
 import trio
 
-from m4trix_trio import AgentDefinitionError, AgentNetwork, Context, EventAggregator, FoldCompactionError, gather, join
+from m4trix_trio import (
+    AgentDefinitionError,
+    AgentNetwork,
+    Context,
+    EventAggregator,
+    FoldCompactionError,
+    agent,
+    event,
+    gather,
+    join,
+)
 from m4trix_trio.testing import FaultyStore, explore
 from tests.folds.kit import notes_fold
 from tests.kit import Answer, Ask, Bag, Done, Note, Start, Token, WaitingStore, Work, network_of, on, stored
 from tests.recovery.kit import Process, new_disk
+
+
+@event("review")
+class Review(msgspec.Struct, frozen=True):
+    n: int
 
 
 def recording(decorator, fired):
@@ -224,8 +240,59 @@ async def test_one_type_twice_is_paired_by_round(autojump_clock):
     assert (await played(join(Note, Note), *agents))[0] == [(1, 1), (2, 2)]
 
 
-async def test_parts_of_one_invocation_go_in_their_order(autojump_clock):
-    assert (await played(join(Note, Answer), source(Note(1), Note(2), Answer(1), Answer(2))))[0] == [(1, 1), (2, 2)]
+async def test_two_branches_that_each_loop_are_not_paired_by_order(autojump_clock):
+    def loop(turn, part, seconds, skips=()):
+        @on(turn, id=part.__name__)
+        async def step(ctx):
+            await trio.sleep(seconds)
+            if (n := ctx.payload.n) not in skips:
+                ctx.emit(part(n))
+            if n < 3:
+                ctx.emit(turn(n + 1))
+
+        return step
+
+    agents = source(Work(1), Ask(1)), loop(Work, Note, 2), loop(Ask, Answer, 1.4, skips=[2])
+    fired, outcome = await played(join(Note, Answer), *agents)
+    assert (fired, "key=" in str(outcome.error)) == ([(1, 1)], True)
+
+
+async def test_of_two_agents_that_answer_one_cause_the_first_is_used(autojump_clock):
+    agents = relay(Start, Note), relay(Start, Note, id="spare"), relay(Start, Ask), relay(Ask, Answer)
+    assert (await played(join(Note, Answer), *agents))[0] == [(0, 0)]
+
+
+async def test_rounds_may_begin_with_events_of_different_types(autojump_clock):
+    def branch(trigger, result, seconds):
+        @agent(listens_to=[trigger], emits=[result], id=f"{trigger.__name__} to {result.__name__}")
+        async def step(ctx):
+            await trio.sleep(seconds)
+            ctx.emit(result(ctx.payload.n))
+
+        return step
+
+    agents = branch(Work, Note, 1), branch(Ask, Answer, 2), branch(Ask, Note, 3), branch(Work, Answer, 4)
+    assert (await played(join(Note, Answer), source(Work(1), Ask(2)), *agents))[0] == [(2, 2), (1, 1)]
+
+
+async def test_two_joins_of_the_same_branches_stay_in_one_round(autojump_clock):
+    def inner(first, second, result):
+        @join(first, second, emits=[result], id=result.__name__)
+        async def both(ctx, one, other):
+            ctx.emit(result(one.n))
+
+        return both
+
+    @agent(listens_to=[Work], emits=[Bag])
+    async def review_work(ctx):
+        ctx.emit(Bag(ctx.payload.n))
+
+    @agent(listens_to=[Ask], emits=[Review])
+    async def review_ask(ctx):
+        ctx.emit(Review(ctx.payload.n))
+
+    agents = source(Work(1), Ask(1)), review_work, review_ask, inner(Work, Review, Note), inner(Ask, Bag, Answer)
+    assert (await played(join(Note, Answer), *agents))[0] == [(1, 1)]
 
 
 async def test_one_round_may_pass_through_a_transient_event(autojump_clock):
@@ -238,6 +305,9 @@ async def test_one_round_may_pass_through_a_transient_event(autojump_clock):
     [
         (join(Note, Answer), [source(Work(1), Work(2), Ask(1), Ask(2)), relay(Work, Note), relay(Ask, Answer)]),
         (join(Note, Answer), [source(Work(1), Work(2)), relay(Work, Token, Answer), relay(Token, Note)]),
+        (join(Note, Answer), [source(Note(1), Note(2), Answer(2))]),
+        (join(Note, Answer), [source(Note(1), Note(2)), relay(Start, Ask), relay(Ask, Answer)]),
+        (gather(Ask, Note, count=lambda _: 1), [source(Ask(1), Ask(2), Note(2))]),
         (gather(Ask, Note, count=lambda _: 1), [source(Ask(1), Work(1), Ask(2), Work(2)), relay(Work, Note)]),
     ],
 )
@@ -281,7 +351,7 @@ async def test_each_turn_of_a_loop_is_a_round(autojump_clock, store, gathers):
         for each in (Work, Ask) if note.n < 3 else ():
             ctx.emit(each(note.n + 1))
 
-    agents = relay(Start, Work, Ask), relay(Work, Note), relay(Ask, Answer, Answer), again
+    agents = relay(Start, Work, Ask), relay(Work, Note), relay(Ask, Answer), relay(Ask, Answer, id="spare"), again
     async with network_of(*agents, store=store).run() as plane:
         await plane.start(Start())
     assert fired == [(n, n) for n in range(4)]
