@@ -61,6 +61,8 @@ class RoundSets(Sets):
         self.causes = Causes(host.agent.id, {each.id: each.plan_name for each in host.peers if each.plan_name})
         self._part_names = frozenset(names)
         self._routes = Routes(host.peers, names)
+        #: How many parts descend from each fork, by their name and the agent that emitted them.
+        self._emitted: Counter[tuple[Node, str, str | None]] = Counter()
         self._waiting: dict[Part, None] = {}
         self._index: dict[Node, dict[Branch, OrderedDict[Part, None]]] = {}
 
@@ -141,6 +143,17 @@ class RoundSets(Sets):
             ):
                 raise self._unknown(f'"{part.node.name}" comes from one of several "{each.name}" with the same cause')
 
+    def _count_in(self, part: Part) -> None:
+        node = part.node
+        self._emitted.update((fork, node.name, node.agent_id) for fork in part.branches if fork is not node)
+
+    def _check_series(self, fork: Node, part: Part, partner: Part, needed: int, now: int) -> None:
+        """Refuse a branch that has emitted a series of parts, by a loop or in one invocation. It may skip some."""
+        name, agent_id = part.node.name, part.node.agent_id
+        starts = max([1, *(each.siblings.count(now) for each in part.between(fork))])
+        if agent_id and partner.node.agent_id and self._emitted[fork, name, agent_id] > starts * needed:
+            raise self._unknown(f'"{agent_id}" emitted several "{name}", and no cause tells them apart')
+
     def _check_stored(self, fork: Node, parts: Sequence[Part], now: int, many: Collection[str] = ()) -> None:
         """Refuse a branch whose beginning is lost, unless the run has had only one round, which has `many` parts."""
         lost = [part for part in parts if any(each.unstored for each in part.between(fork))]
@@ -159,13 +172,10 @@ class JoinRounds(RoundSets):
         super().__init__(host, names)
         self._names = names
         self._needed = Counter(names)
-        #: How many parts descend from each fork, by their name and the agent that emitted them.
-        self._emitted: Counter[tuple[Node, str, str | None]] = Counter()
 
     def add(self, envelope: Envelope[Any]) -> Sequence[object] | None:
         part = self._part(envelope)
-        forks = (fork for fork in part.branches if fork is not part.node)
-        self._emitted.update((fork, envelope.name, part.node.agent_id) for fork in forks)
+        self._count_in(part)
         wanted = self._needed - Counter([envelope.name])
         partners = {name: self._partners(part, [name], number + 1) for name, number in wanted.items()}
         for choice in product(*(combinations(partners[name], number) for name, number in wanted.items())):
@@ -180,9 +190,9 @@ class JoinRounds(RoundSets):
             assert fork is not None
             self._check_stored(fork, [one, other], part.node.place)
             if fork is not one.node:
-                self._check_single(fork, one, part.node.place)
-                self._check_single(fork, other, part.node.place)
-                self._check_series(fork, [one, other], part.node.place)
+                for each, partner in (one, other), (other, one):
+                    self._check_single(fork, each, part.node.place)
+                    self._check_series(fork, each, partner, self._needed[each.node.name], part.node.place)
         for name, chosen in zip(wanted, choice, strict=True):
             self._check_rivals(chosen, partners[name])
         for each in members:
@@ -193,16 +203,6 @@ class JoinRounds(RoundSets):
     def _fork(self, one: Part, other: Part) -> Node | None:
         shared = (fork for fork in one.branches if fork in other.branches)
         return next((fork for fork in shared if self._fit(fork, one.branches[fork], other.branches[fork])), None)
-
-    def _check_series(self, fork: Node, pair: Sequence[Part], now: int) -> None:
-        """Refuse a branch that has emitted a series of parts, by a loop or in one invocation. It may skip some."""
-        if any(part.node.agent_id is None for part in pair):
-            return
-        for part in pair:
-            name = part.node.name
-            starts = max([1, *(each.siblings.count(now) for each in part.between(fork))])
-            if self._emitted[fork, name, part.node.agent_id] > starts * self._needed[name]:
-                raise self._unknown(f'"{part.node.agent_id}" emitted several "{name}", and no cause tells them apart')
 
     def _check_rivals(self, chosen: Sequence[tuple[Node, Part]], partners: Sequence[tuple[Node, Part]]) -> None:
         """Refuse if another part fits as well. If several agents answer one cause, the first answer is used."""
@@ -231,6 +231,7 @@ class GatherRounds(RoundSets):
         now = new.node.place
         if envelope.name == self._plan_name:
             plan, new.needed = new, self._count(envelope.payload)
+            self._count_in(plan)
             matches = self._partners(plan, self._names, plan.needed)[: plan.needed]
             matches.sort(key=lambda match: match[1].node.place)
         elif plans := self._partners(new, [self._plan_name], 2):
@@ -251,6 +252,8 @@ class GatherRounds(RoundSets):
             beside = fork not in (plan.node, self.causes.root) and not same_invocation
             if beside and plan.node.siblings.count(now) > 1:
                 raise self._unknown(f'its parts come from an event that caused several "{self._plan_name}"')
+            if beside:
+                self._check_series(fork, plan, part, 1, now)
         for _, part in matches:
             self._take(part)
             plan.gathered.append(part.payload)

@@ -240,7 +240,8 @@ async def test_one_type_twice_is_paired_by_round(autojump_clock):
     assert (await played(join(Note, Note), *agents))[0] == [(1, 1), (2, 2)]
 
 
-async def test_two_branches_that_each_loop_are_not_paired_by_order(autojump_clock):
+@pytest.mark.parametrize("gathers", [False, True])
+async def test_two_branches_that_each_loop_are_not_paired_by_order(autojump_clock, gathers):
     def loop(turn, part, seconds, skips=()):
         @on(turn, id=part.__name__)
         async def step(ctx):
@@ -253,8 +254,8 @@ async def test_two_branches_that_each_loop_are_not_paired_by_order(autojump_cloc
         return step
 
     agents = source(Work(1), Ask(1)), loop(Work, Note, 2), loop(Ask, Answer, 1.4, skips=[2])
-    fired, outcome = await played(join(Note, Answer), *agents)
-    assert (fired, "key=" in str(outcome.error)) == ([(1, 1)], True)
+    fired, outcome = await played(gather(Note, Answer, count=lambda _: 1) if gathers else join(Note, Answer), *agents)
+    assert (fired, "key=" in str(outcome.error)) == ([(1, [1] if gathers else 1)], True)
 
 
 async def test_of_two_agents_that_answer_one_cause_the_first_is_used(autojump_clock):
