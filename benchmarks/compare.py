@@ -75,6 +75,8 @@ class Row:
 
 ROWS = {
     "mailbox": Row("mailbox", 20_000, "events/s", 15, PEERS + BURSTS, goal_over_floor=2),
+    "back-pressure": Row("back-pressure", 50_000, "events/s", 1.5, (BARE_TRIO,)),
+    "outside-publish": Row("outside-publish", 50_000, "events/s", 0.7, (BARE_TRIO,)),
     "fan-out": Row("fan-out", 4_000, "deliveries/s", 25, PEERS + BURSTS),
     "ping-pong": Row("ping-pong", 10_000, "hops/s", 6),
     "request-reply": Row("request-reply", 5_000, "round trips/s", 3.5),
@@ -128,7 +130,7 @@ def compare(name: str, rounds: int) -> tuple[str, bool, tuple[str, float, str] |
         finalists = sorted(trials, key=lambda rival: trials[rival][row.figure], reverse=is_rate)[:2]
     runs: dict[Driver, list[float]] = {}
     for round in range(rounds):
-        for driver in row.ours, row.floor, *finalists:
+        for driver in dict.fromkeys([row.ours, row.floor, *finalists]):
             if figures := measure(driver, row.workload, row.n, round):
                 runs.setdefault(driver, []).append(figures[row.figure])
     median = {driver: statistics.median(figures) for driver, figures in runs.items()}
@@ -139,7 +141,11 @@ def compare(name: str, rounds: int) -> tuple[str, bool, tuple[str, float, str] |
     goal = f"{'≥' if is_rate else '≤'} {wanted}" + ("" if met else ", missed")
     rival = [best.name, f"{median[best]:,.0f}", f"{ratio:.2f}x"] if best else ["", "", ""]
     cells = [name, row.unit, f"{ours:,.0f}", *rival, goal, f"{over_floor:.2f}x" if over_floor else ""]
-    bar = (name, ratio if is_rate else 1 / ratio, best.name) if best and best.file != OURS.file else None
+    bar = (
+        (name, ratio if is_rate else 1 / ratio, best.name)
+        if best and best.file not in (OURS.file, BARE_TRIO.file)
+        else None
+    )
     return f"| {' | '.join(cells)} |", met, bar
 
 

@@ -35,6 +35,9 @@ from m4trix_trio import (
 from m4trix_trio.stores import open_postgres_store, open_sqlite_store
 from servers import Postgres
 
+#: That of a mailbox, by default.
+CAPACITY = 16
+
 
 class Msg(msgspec.Struct, frozen=True):
     i: int
@@ -105,6 +108,40 @@ async def deliver(n: int, meter: Meter, consumers: int) -> None:
 
 async def mailbox(n: int, meter: Meter) -> None:
     await deliver(n, meter, 1)
+
+
+def counter(n: int, tally: Tally) -> Agent:
+    @agent
+    async def consumer(ctx: Context[Ping]) -> None:
+        tally.see(ctx.payload.i)
+        if tally.count == n:
+            ctx.complete()
+
+    return consumer
+
+
+async def back_pressure(n: int, meter: Meter) -> None:
+    tally = Tally()
+
+    @agent
+    async def producer(ctx: Context[Begin, Ping]) -> None:
+        for i in range(n):
+            await ctx.send(Ping(i, TEXT, True))
+            assert i - tally.count <= CAPACITY
+
+    await time_one_run(network_of(producer, counter(n, tally)), meter, n, stored=n)
+    assert tally.count == n
+
+
+async def outside_publish(n: int, meter: Meter) -> None:
+    tally = Tally()
+    async with network_of(counter(n, tally)).run() as plane:
+        with meter.time(n):
+            run = await plane.start(Begin(0, TEXT, True))
+            for i in range(n):
+                await run.publish(Ping(i, TEXT, True))
+            await run.wait()
+    assert tally.count == n
 
 
 async def fan_out(n: int, meter: Meter) -> None:
@@ -392,6 +429,8 @@ elif __name__ == "__main__":
         "m4trix_trio",
         {
             "mailbox": mailbox,
+            "back-pressure": back_pressure,
+            "outside-publish": outside_publish,
             "ping-pong": ping_pong,
             "fan-out": fan_out,
             "request-reply": request_reply,

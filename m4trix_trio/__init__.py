@@ -89,14 +89,12 @@ from .folds.views import ContextView, ViewResult
 from .observe.metrics import Metric
 from .observe.tracer import TracedInvocation, TracedRun, TracedToolCall, Tracer
 from .runtime.bridge import Bridge
-from .runtime.feed import Feed, WireEvent
-from .runtime.handle import Run
+from .runtime.handles.feed import Feed, WireEvent
+from .runtime.handles.run import EventStream, Run
 from .runtime.network import AgentNetwork, PlaneOptions
 from .runtime.options import RunOptions
-from .runtime.plane import Plane, PlaneStatistics
-from .runtime.readers import EventReader
-from .runtime.session import Session
-from .runtime.stream import EventStream
+from .runtime.plane import Plane, PlaneStatistics, Session
+from .runtime.run.readers import EventReader
 from .stores import EventPage, History
 from .wiring import proxy
 from .wiring.check import WiringReport

@@ -33,6 +33,8 @@ class Agent:
     tools: Mapping[str, Tool]
     concurrency: float
     may_compact: bool = True
+    #: Whether `@join` or `@gather` made it.
+    is_join: bool = False
     #: The name of its plan, if `@gather` made it.
     plan_name: str | None = None
 

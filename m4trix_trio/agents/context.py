@@ -2,15 +2,16 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
 from threading import get_ident
 from typing import Any, Generic, Never, NoReturn, Unpack, overload
 
 import msgspec
 import trio
+from trio.lowlevel import checkpoint_if_cancelled
 from typing_extensions import TypeForm, TypeVar
 
 from ..core import checks
+from ..core.codec import Draft
 from ..core.envelope import Envelope
 from ..core.errors import (
     AgentFailedError,
@@ -110,6 +111,25 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
             raise self._refusal(error) from error.__cause__
         host.publish(outlet, draft)
 
+    async def send(self, payload: Emits_contra) -> None:
+        """`emit`, but it first waits for room in the event's mailboxes, so that a slow agent holds back a fast one.
+
+        Cancelled while it waits, it has published nothing. It does not wait where that would be a deadlock. A
+        transient event that is sent is never dropped.
+        """
+        host = self._host
+        if host.active is not self or host.thread != get_ident():
+            raise self._misuse("send")
+        await checkpoint_if_cancelled()
+        if host.closed:
+            host.ignore_emit(type(payload))
+            return await trio.lowlevel.checkpoint()
+        outlet, draft = self._encode(payload)
+        if (waiting := host.send(outlet, draft)) is not None:
+            await waiting
+            if host.closed:
+                await checkpoint_if_cancelled()
+
     def emit_raw(self, event_type: type[Emits_contra], data: object) -> None:
         """Emit an event made from JSON text, JSON bytes or plain values, such as a model's output."""
         host = self.live_host("emit_raw")
@@ -141,7 +161,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         if host.closed:
             await trio.lowlevel.checkpoint()
             raise RunEndedError("The run has ended, so the request was not published. Ask before you complete it.")
-        return await host.request(partial(self.emit, payload), host.outlets.get(type(payload)), expectation)
+        return await host.request(*self._encode(payload), expectation)
 
     async def flush(self) -> None:
         """Wait until what was emitted is stored and the reader that started the run, if there is one, has caught up."""
@@ -216,7 +236,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         It has this run's principal, and its limits unless they are given. Its usage counts here too, and its
         depth goes on from this invocation's.
         """
-        outcome = await self.live_host("execute").plan_child(payload, context_id, limits).execute(log_failure=False)
+        outcome = await self.live_host("execute").plan_child(payload, context_id, limits)(False)
         outcome.raise_for_status()
         return outcome
 
@@ -234,7 +254,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
 
         async def lane() -> None:
             for index, child in pending:
-                outcomes[index] = await child.execute(log_failure=True)
+                outcomes[index] = await child(True)
 
         await trio.lowlevel.checkpoint_if_cancelled()
         with ungrouped:
@@ -248,6 +268,15 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         if self._host.active is not self or self._host.thread != get_ident():
             raise self._misuse(method)
         return self._host
+
+    def _encode(self, payload: object) -> tuple[Any, Draft]:
+        """`emit` has these lines in its own body, since a call would add a twentieth to the cost of an event."""
+        try:
+            if (outlet := self._host.outlets.get(type(payload))) is None:
+                self._undeclared(type(payload))
+            return outlet, outlet.codec.encode(payload, self._host.max_event_bytes)
+        except EventValidationError as error:
+            raise self._refusal(error) from error.__cause__
 
     def _fold_source(self, method: str, fold: Fold[Any]) -> Host:
         host = self.live_host(method)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..core import checks
@@ -50,8 +50,8 @@ class Memo(Protocol):
         """A public sentence on what it is still waiting for, or nothing."""
 
 
-class PlannedChild(Protocol):
-    async def execute(self, *, log_failure: bool) -> Outcome: ...
+#: Runs a child that has been checked. The argument says whether to log its failure, which nobody will then raise.
+PlannedChild = Callable[[bool], Awaitable[Outcome]]
 
 
 class Host(FoldSource, Protocol):
@@ -107,8 +107,11 @@ class Host(FoldSource, Protocol):
 
     def publish(self, outlet: Any, draft: Draft) -> None: ...
 
-    async def request(self, emit: Callable[[], None], outlet: Any, expectation: Expectation) -> Envelope[Any]:
-        """Call `emit`, whose one event is the request, and wait for the reply."""
+    def send(self, outlet: Any, draft: Draft) -> Awaitable[object] | None:
+        """Publish when there is room. Return what to await, if anything."""
+
+    async def request(self, outlet: Any, draft: Draft, expectation: Expectation) -> Envelope[Any]:
+        """Publish a request, and wait for the reply."""
 
     def ignore_emit(self, event_type: object) -> None:
         """An emit came after the run's end."""

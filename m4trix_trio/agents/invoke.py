@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -110,8 +110,13 @@ class SoloRun:
         self._emitted.append(draft[0])
         self._last_emit = self._record(spec, draft, self._trigger, self.agent.id)
 
-    async def request(self, emit: Callable[[], None], spec: EventSpec, expectation: Expectation) -> Envelope[Any]:
-        emit()
+    def send(self, spec: EventSpec, draft: Draft) -> Awaitable[None]:
+        """There is no mailbox to wait for."""
+        self.publish(spec, draft)
+        return trio.lowlevel.cancel_shielded_checkpoint()  # noqa: ASYNC105
+
+    async def request(self, spec: EventSpec, draft: Draft, expectation: Expectation) -> Envelope[Any]:
+        self.publish(spec, draft)
         asked = self._last_emit
         assert asked is not None
         await trio.lowlevel.checkpoint()
@@ -197,7 +202,7 @@ class _ScriptedChild:
     payload: object
     context_id: str
 
-    async def execute(self, *, log_failure: bool) -> Outcome:
+    async def __call__(self, log_failure: bool) -> Outcome:
         await trio.lowlevel.checkpoint()
         try:
             answer = await called(self.reply, self.payload)

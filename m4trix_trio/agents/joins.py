@@ -23,7 +23,6 @@ from .context import Context
 from .decorator import agent
 from .host import Host
 from .rounds import GatherRounds, JoinRounds
-from .routes import COLLECTS
 from .sets import Key, KeyedGather, KeyedJoin, Sets
 
 Function = Callable[..., Awaitable[object]]
@@ -113,8 +112,7 @@ def _decorator(
             if (complete := sets.add(ctx.trigger)) is not None:
                 await function(ctx, *complete)
 
-        setattr(logic, COLLECTS, True)
-        return attrs.evolve(agent(listens_to=event_types, **options)(logic), plan_name=plan_name)
+        return attrs.evolve(agent(listens_to=event_types, **options)(logic), is_join=True, plan_name=plan_name)
 
     return decorate
 

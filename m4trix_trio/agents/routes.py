@@ -5,9 +5,6 @@ from itertools import permutations
 
 from .agent import Agent
 
-#: An attribute of the logic of each join and gather. These need several events, so no one event leads through them.
-COLLECTS = "_m4trix_collects"
-
 
 class Routes:
     def __init__(self, agents: Iterable[Agent], part_names: Collection[str]) -> None:
@@ -29,7 +26,8 @@ class Routes:
         return False
 
     def _listeners(self, name: str) -> list[Agent]:
-        return [each for each in self._agents if name in each.listens_to and not hasattr(each.logic, COLLECTS)]
+        """A join needs several events, so no one event leads through it."""
+        return [each for each in self._agents if name in each.listens_to and not each.is_join]
 
     def _reach(self, agent: Agent, ends: set[str]) -> set[str]:
         names: set[str] = set()

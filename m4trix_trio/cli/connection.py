@@ -19,8 +19,9 @@ class Connection(HttpToolsProtocol):
     _head_bytes = 0
     _answering: RequestResponseCycle | None = None
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
+        data = bytes(data)
         self._head_bytes += len(data)
         while data:
             data = self._parse(data)

@@ -12,6 +12,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_ID_BYTES = 1024
+_NUMBER = int, float
 
 
 def refuse(name: str, expected: str, value: object) -> ArgumentError:
@@ -25,7 +26,7 @@ def count(name: str, value: float, *, least: int = 1) -> float:
 
 
 def amount(name: str, value: float, *, unit: str = "seconds", zero: bool = False) -> float:
-    if isinstance(value, int | float) and not isinstance(value, bool) and (value > 0 or (zero and value == 0)):
+    if isinstance(value, _NUMBER) and not isinstance(value, bool) and (value > 0 or (zero and value == 0)):
         return value
     raise refuse(name, f"a number of {unit} {'from' if zero else 'above'} 0, or math.inf for no limit", value)
 

@@ -108,7 +108,7 @@ def declare(cls: type[T], name: str, *, transient: bool = False, upgrade: Upgrad
 
 def find_spec(cls: object) -> EventSpec | None:
     """The spec of exactly this class. A subclass would lose its own fields under its parent's."""
-    return vars(cls).get(_SPEC) if isinstance(cls, type) else None
+    return cls.__dict__.get(_SPEC) if isinstance(cls, type) else None
 
 
 def spec_of(cls: object) -> EventSpec:
@@ -137,13 +137,13 @@ def own_spec(cls: object) -> EventSpec:
 
 def outside_spec(payload: object) -> EventSpec:
     """The spec of a payload that comes from outside the network."""
-    if find_spec(type(payload)) is None:
+    if (spec := type(payload).__dict__.get(_SPEC)) is None:
         given = f"The class {payload.__name__}" if isinstance(payload, type) else f"A {type(payload).__name__}"
         raise EventValidationError(
             f'{given} is not an event\'s payload. Pass an instance of a class that has @event("some-name") on it.',
             reason="undeclared",
         )
-    return own_spec(type(payload))
+    return own_spec(spec.type) if spec.reserved else spec
 
 
 def members(annotation: object) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from types import TracebackType
+from typing import Any
 
 import trio
 from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
@@ -72,6 +73,11 @@ class Pacer:
         await trio.lowlevel.checkpoint()
         self.restart()
 
+    async def pause_shielded(self) -> None:
+        """For a caller whose work is done, and must not look cancelled."""
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        self.restart()
+
 
 class Ungrouped:
     """Around one of our nurseries: a lone exception comes out as itself, and so does a cancellation."""
@@ -105,3 +111,36 @@ def _is_cancellation(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return all(map(_is_cancellation, error.exceptions))
     return isinstance(error, trio.Cancelled)
+
+
+class ReusedShield:
+    """A shield with a deadline, for one call after another in one task.
+
+    Entering and leaving a cancel scope is an eighth of what a stored run costs, and moving a deadline much less. So the
+    scope stays entered between the `with` blocks, until one fails or `close` is called. Whatever the task awaits
+    between them must be shielded too.
+    """
+
+    __slots__ = ("_scope",)
+
+    def __init__(self) -> None:
+        self._scope: trio.CancelScope | None = None
+
+    def until(self, deadline: float) -> "ReusedShield":
+        """Use the result in `with`. At the deadline the block is left, as that of a cancel scope is."""
+        if self._scope is None or self._scope.cancel_called:
+            self.close()
+            self._scope = trio.CancelScope(deadline=deadline, shield=True).__enter__()
+        else:
+            self._scope.deadline = deadline
+        return self
+
+    def close(self, *raised: Any) -> bool:
+        scope, self._scope = self._scope, None
+        return scope is not None and bool(scope.__exit__(*raised or (None, None, None)))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *raised: Any) -> bool:
+        return raised[0] is not None and self.close(*raised)

@@ -4,98 +4,93 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
+import attrs
 import trio
 
 from ..core import checks
 from ..core.hosting import require_trio
 from ..core.limits import Limits
 from ..core.scheduling import ungrouped
-from ..stores.interface import duplicate_run
 from ..wiring.setup import MAIN
-from . import endings
-from .fence import Fence
-from .holder import HeldRun
+from .handles.locator import Services
 from .options import OnBusy, checked_on_busy
-from .services import Services
+from .run.environment import RunSpec
+from .run.logs import Fence
+from .run.run import LiveRun
 
 #: Called with the context's id and the run's if a run has to wait for its turn, and cancelled when the wait is over.
 WhileQueued = Callable[[str, str], Awaitable[object]]
 
 
-@trio.lowlevel.enable_ki_protection
-async def arrive(
-    services: Services,
-    limits: Limits,
-    payload: object,
-    given: Mapping[str, Any],
-    fence: Fence | None,
-    while_queued: WhileQueued | None = None,
-    cause: str | None = None,
-) -> HeldRun:
-    """Check everything, and wait for the run's turn. The caller must then have the run held.
+@attrs.frozen
+class Starter:
+    """Starts runs with the defaults of one plane, session or bridge."""
 
-    Cancelled or refused, it leaves nothing.
-    """
-    require_trio()
-    await trio.lowlevel.checkpoint_if_cancelled()
-    options = dict(given)
-    context_id, run_id = options.pop("context_id", None), options.pop("run_id", None)
-    principal, on_busy = options.pop("principal", None), options.pop("on_busy", None)
-    if run_id is not None:
-        checks.identifier("run_id", run_id)
-    on_busy = services.options.on_busy if on_busy is None else checked_on_busy(on_busy)
-    limits = limits.override(options, beside="context_id, run_id, principal, on_busy")
-    start = services.prepare(payload, MAIN)
-    services.registry.check_open()
+    services: Services
+    #: The plane's nursery, for runs that no caller holds.
+    nursery: trio.Nursery
+    limits: Limits
+    on_busy: OnBusy
+    fence: Fence | None = None
 
-    run = HeldRun(services, context_id, run_id, principal, limits, start, fence)
-    run.cause = cause
-    try:
-        if services.keeper is not None and fence is None:
-            services.keeper.enrol(run)
-        await _line_up(run, on_busy, start[0].durable, while_queued)
-    except BaseException:
-        run.end(endings.cancelled("caller-cancelled"))
-        await run.finish()
-        raise
-    if run.rules.ending is not None:
-        await run.finish()
-        await raise_for_false_start(run)
-    return run
+    @trio.lowlevel.enable_ki_protection
+    async def arrive(
+        self,
+        payload: object,
+        given: Mapping[str, Any],
+        while_queued: WhileQueued | None = None,
+        cause: str | None = None,
+    ) -> LiveRun:
+        """Check everything, and wait for the run's turn. The caller must then run it.
 
+        Cancelled or refused, it leaves nothing.
+        """
+        require_trio()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        env, table, recovery, options = self.services.env, self.services.table, self.services.recovery, dict(given)
+        context_id, run_id = options.pop("context_id", None), options.pop("run_id", None)
+        principal, on_busy = options.pop("principal", None), options.pop("on_busy", None)
+        if run_id is not None:
+            checks.identifier("run_id", run_id)
+        on_busy = self.on_busy if on_busy is None else checked_on_busy(on_busy)
+        limits = self.limits.override(options, beside="context_id, run_id, principal, on_busy")
+        start = env.prepare(payload, MAIN)
+        table.check_open()
 
-async def _line_up(run: HeldRun, on_busy: OnBusy, durable_start: bool, while_queued: WhileQueued | None) -> None:
-    registry, named = run.services.registry, run.id is not run.token
-    if run.id_is_used:
-        raise duplicate_run(run.key, run.id)
-    # In a store that waits, the run's first append finds a used id. Where that would be too late, it is asked first.
-    writer = run.writer if named and run.context_hold is None else None
-    if writer is not None and (run.key, run.id) in registry.remembered:
-        await writer.check_unused()
-        if run.rules.ending is not None:
-            return
-        registry.check_open()
-    must_wait = registry.arrive(run, on_busy)
-    if writer is not None and (must_wait or not durable_start):
-        await writer.check_unused()
-    if must_wait:
-        async with calling(while_queued, run) if while_queued and run.rules.ending is None else nullcontext():
-            await registry.take_turn(run, on_busy)
+        spec = RunSpec.new(env.store, context_id, run_id, principal, limits, self.fence, cause)
+        run = LiveRun(env, spec, start, recovery.new_log(spec) if recovery and self.fence is None else None)
+        try:
+            # A run's first write finds a used id. The store is asked beforehand only where that would be too late.
+            if run_id is not None:
+                await run.check_id_is_unused(ask_store=(spec.key, run_id) in table.remembered)
+                table.check_open()
+            must_wait = run.state.is_open and table.add(run, on_busy)
+            if run_id is not None:
+                await run.check_id_is_unused(ask_store=must_wait or not start[0].durable)
+            if must_wait and run.state.is_open:
+                async with calling(while_queued, run) if while_queued else nullcontext():
+                    await table.take_turn(run, on_busy)
+        except BaseException:
+            run.cancel("caller-cancelled")
+            await run.finish()
+            raise
+        if not run.state.is_open:
+            await run.finish()
+            await raise_why_not_started(run)
+        return run
 
 
 @asynccontextmanager
-async def calling(while_queued: WhileQueued, run: HeldRun) -> AsyncIterator[None]:
+async def calling(while_queued: WhileQueued, run: LiveRun) -> AsyncIterator[None]:
     """Run `while_queued` beside the block."""
     with ungrouped:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(while_queued, run.key.context_id, run.id)
+            nursery.start_soon(while_queued, run.spec.key.context_id, run.spec.id)
             yield
             nursery.cancel_scope.cancel()
 
 
-async def raise_for_false_start(run: HeldRun) -> None:
-    """Say why a run finished without storing its start event."""
-    outcome = await run.finished()
-    if run.refusal is not None:
-        raise run.refusal
-    outcome.raise_for_status()
+async def raise_why_not_started(run: LiveRun) -> None:
+    """For a run that finishes without storing its start event."""
+    await run.finished()
+    run.result().raise_for_status()

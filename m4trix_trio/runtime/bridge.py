@@ -7,15 +7,17 @@ ids always come from the proxy's own code.
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Hashable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any, Unpack
 
+import attrs
 import msgspec
 import trio
 
 from ..core import checks
+from ..core.bad_fields import add_other_issues
 from ..core.codec import Codec
 from ..core.errors import (
     ArgumentError,
@@ -34,16 +36,15 @@ from ..core.principal import Principal
 from ..stores import StoreKey
 from ..wiring.routes import Route, Routes
 from ..wiring.setup import MAIN, Channel
-from . import endings
-from .arrival import WhileQueued, arrive, calling, raise_for_false_start
-from .bad_fields import add_other_issues
-from .feed import Feed, Tether
-from .handle import Run, attach
-from .holder import HeldRun
+from .arrival import Starter, WhileQueued, calling, raise_why_not_started
+from .handles.feed import Feed
+from .handles.replay import open_replay
+from .handles.run import Run, attach, cancel_and_confirm, handle_of, locator_of
 from .options import RunOptions
 from .quota import Quota
-from .services import Services
-from .stream import PacingReader
+from .run.idle import IdleTimer
+from .run.readers import PacingReader
+from .run.run import LiveRun
 
 #: `ctx.flush` stops waiting for a feed that has taken nothing for this many seconds.
 STALL_SECONDS = 30.0
@@ -145,10 +146,10 @@ class BridgePlan:
 class Bridge:
     """What `plane.bridge` gives. Data is JSON text, JSON bytes or plain values."""
 
-    def __init__(self, services: Services, nursery: trio.Nursery, limits: Limits, plan: BridgePlan) -> None:
-        self._services = services
-        self._nursery = nursery
-        self._limits = limits.override(plan.limits)
+    def __init__(self, starter: Starter, plan: BridgePlan) -> None:
+        self._starter = attrs.evolve(starter, limits=starter.limits.override(plan.limits))
+        self._services = starter.services
+        self._env = starter.services.env
         self._plan = plan
         self._runs = Quota("live runs", plan.max_runs, plan.max_runs_per_user)
         # Counted apart from the runs, so that a client can come back to its run when no more may start.
@@ -157,7 +158,7 @@ class Bridge:
     def decode_trigger(self, data: object) -> Any:
         """Return the start event in the data: the payload if there is one trigger event, and else `{name, payload}`."""
         if len(self._plan.triggers) == 1:
-            return _parse(next(iter(self._plan.triggers.values())).codec, data, self._services.options.max_event_bytes)
+            return _parse(next(iter(self._plan.triggers.values())).codec, data, self._env.max_event_bytes)
         return self._decode(data, self._plan.triggers)[0]
 
     @asynccontextmanager
@@ -183,23 +184,24 @@ class Bridge:
             checks.identifier("cause", cause)
         self._runs.acquire(user := _user(options.get("principal"), client, options.get("context_id")))
         try:
-            live = await arrive(self._services, self._limits, payload, options, None, while_queued, cause)
+            live = await self._starter.arrive(payload, options, while_queued, cause)
         except BaseException:
             self._runs.release(user)
             raise
-        live.stream = reader = PacingReader(live, self._plan.channel, STALL_SECONDS)
-        live.tether = Tether(live, self._plan.window, self._nursery)
-        live.put_in(self._nursery, partial(self._runs.release, user))
-        with live.followed_by(reader, holds=True):
+        reader, abort = PacingReader(self._env.pacing_clock, self._plan.channel, STALL_SECONDS), "client-abort"
+        live.readers.time_clients(
+            IdleTimer(self._plan.window, self._env.clock, self._spawn, partial(live.cancel, abort))
+        )
+        live.start_in(self._starter.nursery, partial(self._runs.release, user))
+        with live.readers.including(reader, is_client=True):
             try:
-                if not await live.begun():
-                    await raise_for_false_start(live)
+                if not await live.started():
+                    await raise_why_not_started(live)
             except BaseException:
                 if options.get("run_id") is None:  # its client has no event to resume after
-                    live.end(endings.cancelled("client-abort"))
+                    live.cancel(abort)
                 raise
-            run = Run(self._services, live.key, live.id, live)
-            yield Feed(run, reader, self._services.routes, f"{live.token}-1")
+            yield Feed(handle_of(self._services, live), reader, self._env.routes, f"{live.spec.token}-1")
 
     @asynccontextmanager
     async def start_once(
@@ -225,8 +227,8 @@ class Bridge:
                     starting = self.start(payload, client=client, while_queued=while_queued, cause=cause, **options)
                     feed = await stack.enter_async_context(starting)
                 except (DuplicateRunError, TooManyRunsError, ContextBusyError) as refusal:
-                    if first := self._services.registry.find_waiting(key, run_id):
-                        _check_same_cause(run_id, first.cause, cause)
+                    if first := self._services.table.find_waiting(key, run_id):
+                        _check_same_cause(run_id, first.spec.cause, cause)
                         await self._wait_with(first, _user(principal, client, context_id), while_queued)
                     elif run := await self._first_run(key, run_id, cause):
                         feed = await stack.enter_async_context(self.follow(run, client=client))
@@ -243,24 +245,24 @@ class Bridge:
         Raises `UnknownRunError` if the run has no such stored event.
         """
         self._check_sends()
-        namespace = run._where.key.namespace
+        namespace = locator_of(run).key.namespace
         user = _user(None, client, run.context_id) if namespace == StoreKey.namespace_of(None) else (namespace,)
         with self._followers.held_by(user):
-            async with run._replay(self._plan.channel, after, for_bridge=True) as reader:
+            async with open_replay(locator_of(run), self._plan.channel, after, for_client=True) as reader:
                 if after is None and reader.start_id is None:
                     raise UnknownRunError(f"Run {run.id!r} has no stored event.")
-                yield Feed(run, reader, self._services.routes, reader.start_id)
+                yield Feed(run, reader, self._env.routes, reader.start_id)
 
     def cancel_queued(self, run_id: str, reason: str, *, context_id: str, principal: Principal | None = None) -> bool:
         """Cancel a run that is waiting for its turn in this plane, and return whether there was one."""
-        waiting = self._services.registry.find_waiting(StoreKey.of(context_id, principal), run_id)
+        waiting = self._services.table.find_waiting(StoreKey.of(context_id, principal), run_id)
         if waiting is not None:
-            waiting.end(endings.cancelled(checks.encodable(reason)))
+            waiting.cancel(checks.encodable(reason))
         return waiting is not None
 
     async def cancel(self, run: Run, reason: str) -> None:
         """`Run.cancel`, but it returns once the run's plane has it, and raises if no plane does."""
-        await run._cancel(checks.encodable(reason))
+        await cancel_and_confirm(run, checks.encodable(reason))
 
     async def publish(self, run: Run, data: object) -> None:
         """Publish `{name, payload, correlationId?}` into a run, if it is one of the inbound events.
@@ -277,7 +279,7 @@ class Bridge:
 
     def _decode(self, data: object, allowed: dict[str, Route]) -> tuple[Any, Route, str | None]:
         data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
-        message = _INBOUND.parse(data, self._services.options.max_event_bytes)
+        message = _INBOUND.parse(data, self._env.max_event_bytes)
         if not isinstance(message.name, str) or (route := allowed.get(message.name)) is None:
             names = listed(each.spec for each in allowed.values()) or "none, since no event may come in"
             raise _invalid("$.name", f"Expected one of: {names}", "undeclared")
@@ -291,15 +293,18 @@ class Bridge:
             error.issues = [msgspec.structs.replace(issue, path=f"$.payload{issue.path[1:]}") for issue in error.issues]
             raise
 
+    def _spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None:
+        self._starter.nursery.start_soon(function, name=name)
+
     def _check_sends(self) -> None:
         if not self._plan.sends:
             raise ChannelError(f'Channel "{self._plan.channel}" has only inbound proxies, so nothing may read it.')
 
-    async def _wait_with(self, first: HeldRun, user: Hashable, while_queued: WhileQueued | None) -> None:
+    async def _wait_with(self, first: LiveRun, user: Hashable, while_queued: WhileQueued | None) -> None:
         """Wait until a queued run starts, or its own caller gives up. If it is cancelled otherwise, raise that."""
         with self._followers.held_by(user):
             async with calling(while_queued, first) if while_queued else nullcontext():
-                if await first.begun():
+                if await first.started():
                     return
         outcome = await first.finished()
         if outcome.status == "cancelled" and outcome.reason != "caller-cancelled":
@@ -310,6 +315,6 @@ class Bridge:
             run = await attach(self._services, key, run_id)
         except UnknownRunError:
             return None
-        if page := await run._where.read_page(limit=1):
+        if page := await locator_of(run).read_page(limit=1):
             _check_same_cause(run_id, page[0].stamp.causation_id, cause)
         return run

@@ -11,7 +11,6 @@ from ..agents.resources import ResourceOptions, Resources
 from ..core import checks
 from ..core.codec import MAX_EVENT_BYTES
 from ..core.errors import ArgumentError, NetworkWiringError
-from ..core.hosting import require_trio
 from ..core.limits import LimitOptions, Limits
 from ..core.terminal import TerminalEvent
 from ..folds.cache import FoldCacheOptions
@@ -27,11 +26,11 @@ from ..wiring.check import WARNING_CODES, WiringReport, check_wiring
 from ..wiring.routes import Routes
 from ..wiring.setup import MAIN, Binding, Channel, NetworkSetup, Wiring
 from .bridge import BridgeOptions, BridgePlan
-from .cap import Cap
-from .opening import open_plane
+from .opening import Shared, open_plane
 from .options import NetworkOptions, OnAgentError, OnBusy, checked_on_busy, checked_tracer, checked_transport
 from .plane import Plane
-from .services import Services
+from .run.concurrency import ConcurrencyCap
+from .run.deadlocks import WaitGraph
 
 T = TypeVar("T")
 
@@ -73,7 +72,8 @@ class AgentNetwork:
         self._options = options
         self._default_store = MemoryStore()
         self._routes = Routes(wiring)
-        self._caps = {b: Cap(b.agent.concurrency) for b in wiring.bindings if b.agent.concurrency < math.inf}
+        caps = {b: ConcurrencyCap(b.agent.concurrency) for b in wiring.bindings if b.agent.concurrency < math.inf}
+        self._shared = Shared(options, self._routes, caps, WaitGraph())
 
     @classmethod
     def setup(
@@ -176,23 +176,8 @@ class AgentNetwork:
         store_block = _block_of(store, "append", usable_store)
         transport_block = _block_of(transport, "publish", usable_transport)
 
-        @asynccontextmanager
-        async def opened() -> AsyncIterator[Plane]:
-            require_trio()
-            async with store_block as plane_store, transport_block as plane_transport:
-                services = Services(
-                    options,
-                    self._routes.fork(),
-                    self._caps,
-                    capacity=capacity,
-                    store=plane_store,
-                    transport=plane_transport,
-                    resources=plane_resources,
-                )
-                async with open_plane(services, plane_limits, lease if recover else None) as plane:
-                    yield plane
-
-        return opened()
+        blocks = store_block, transport_block
+        return open_plane(self._shared, *blocks, plane_resources, capacity, plane_limits, lease if recover else None)
 
     def validate(self) -> WiringReport:
         """Run the wiring check, less the warnings that the network ignores."""

@@ -1,49 +1,125 @@
-"""A plane's life. Its runs end first, and what serves them closes after."""
+"""Building a plane, and closing it. Its runs end first, and what serves them closes after (G16)."""
 
 import math
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
+from typing import NamedTuple
 
 import trio
 
+from ..agents.resources import Resources
+from ..core.errors import PlaneClosedError
+from ..core.hosting import checkpoint
 from ..core.limits import Limits
-from ..core.scheduling import ungrouped
-from ..transports import Relay
+from ..core.scheduling import pacing_clock, ungrouped
+from ..folds.cache import FoldCache
+from ..observe.log import Log
+from ..observe.observer import Observer
+from ..stores import Store
+from ..stores.memory import never_waits
+from ..transports import Relay, Transport
+from ..wiring.routes import Routes
+from ..wiring.setup import Binding
+from .arrival import Starter
+from .handles.locator import Services
+from .options import NetworkOptions
 from .plane import Plane
-from .remote.link import Link
-from .remote.owner import answerer
-from .services import Services
+from .remote.client import Client
+from .remote.rpc import Link
+from .remote.server import answerer
+from .run.concurrency import ConcurrencyCap
+from .run.deadlocks import WaitGraph
+from .run.environment import RunEnvironment
+from .run_table import RunTable
+from .subscriptions import Subscriptions
+
+
+class Shared(NamedTuple):
+    """What all planes of one network share."""
+
+    options: NetworkOptions
+    routes: Routes
+    caps: Mapping[Binding, ConcurrencyCap]
+    waits: WaitGraph
 
 
 @asynccontextmanager
-async def open_plane(services: Services, limits: Limits, lease: float | None) -> AsyncIterator[Plane]:
+async def open_plane(
+    shared: Shared,
+    store_block: AbstractAsyncContextManager[Store],
+    transport_block: AbstractAsyncContextManager[Transport | None],
+    resources: Resources,
+    capacity: float,
+    limits: Limits,
+    lease: float | None,
+) -> AsyncIterator[Plane]:
     """With a `lease`, it recovers runs."""
-    await trio.lowlevel.checkpoint()
-    options = services.options
-    with ungrouped:
-        async with trio.open_nursery() as nursery:
-            if isinstance(relay := services.transport, Relay):
-                services.link = Link(
-                    relay, options.name or "", services.hub.id, partial(answerer, services), options.log
-                )
-                nursery.start_soon(services.link.serve, name="m4trix link")
-            try:
-                if lease is not None and services.store.ledger is not None:
-                    from .recovery.keeper import Keeper  # few programs need it, and it costs import time
+    await checkpoint()
+    options, routes, table, link, recovery = shared.options, shared.routes.fork(), RunTable(), None, None
+    is_observed = options.tracers or options.on_metric is not None
+    observer = Observer(options.name, options.tracers, options.on_metric, options.log) if is_observed else None
+    async with store_block as store, transport_block as transport:
+        subscriptions = Subscriptions(options, routes, transport, pacing_clock())
+        env = RunEnvironment(
+            routes=routes,
+            caps=shared.caps,
+            waits=shared.waits,
+            capacity=capacity,
+            store=store,
+            store_never_waits=never_waits(store),
+            folds=FoldCache(store, options.fold_cache, options.log, observer),
+            resources=resources,
+            subscribers=subscriptions,
+            runs=table,
+            observer=observer,
+            log=options.log,
+            continues_after_errors=options.on_agent_error == "continue",
+            max_event_bytes=options.max_event_bytes,
+            store_timeout=options.store_timeout,
+            end_grace=options.end_grace,
+            thread=threading.get_ident(),
+            token=trio.lowlevel.current_trio_token(),
+            clock=trio.lowlevel.current_clock().current_time,
+            pacing_clock=pacing_clock(),
+        )
+        name, plane_id = options.name or "", subscriptions.plane_id
+        with ungrouped:
+            async with trio.open_nursery() as nursery:
+                if isinstance(transport, Relay):
+                    link = Link(transport, name, plane_id, partial(answerer, env, table), options.log)
+                    nursery.start_soon(link.serve, name="m4trix link")
+                try:
+                    if lease is not None:
+                        from .recovery.takeover import Recoverer  # few programs need it, and it costs import time
 
-                    services.keeper = Keeper(services, services.store.ledger, lease, nursery)
-                    await services.keeper.begin()
-                with ungrouped:
-                    async with trio.open_nursery() as services.errands:
-                        yield Plane(services, nursery, limits)
-                        await services.registry.close(math.inf, "plane-closed")
-            finally:
-                services.errands = None
-                with trio.CancelScope(shield=True):
-                    await services.registry.close(0, "plane-closed")
-                services.hub.close()
-                if services.keeper is not None:
-                    await services.keeper.close()
-                if services.link is not None:
-                    services.link.close()
+                        recovery = Recoverer(env, table, nursery, name, plane_id, lease)
+                        await recovery.start()
+                    others = None if link is None else Client(link, env, recovery is not None)
+                    with ungrouped:
+                        async with trio.open_nursery() as errands:
+                            services = Services(env, table, others, recovery, partial(_start_errand, errands, env.log))
+                            yield Plane(Starter(services, nursery, limits, options.on_busy), subscriptions)
+                            await table.close(math.inf, "plane-closed")
+                finally:
+                    with trio.CancelScope(shield=True):
+                        await table.close(0, "plane-closed")
+                    subscriptions.close()
+                    if recovery is not None:
+                        await recovery.close()
+                    if link is not None:
+                        link.close()
+
+
+def _start_errand(errands: trio.Nursery, log: Log, errand: Callable[[], Awaitable[None]], what: str) -> None:
+    async def run() -> None:
+        try:
+            await errand()
+        except Exception as error:
+            log.error(f"The plane could not {what}.", error)
+
+    try:
+        errands.start_soon(run, name="m4trix errand")
+    except RuntimeError:
+        raise PlaneClosedError(f"The plane is closed, and cannot {what}. Attach from an open one.") from None

@@ -1,11 +1,10 @@
-"""`Plane`: a running network."""
+"""`Plane`: a running network. A `Session` is a plane that is fixed to one context."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
-from typing import Any, TypeVar, Unpack
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from typing import Any, Literal, TypeVar, Unpack
 
 import attrs
 import trio
@@ -14,24 +13,24 @@ from typing_extensions import TypeForm
 from ..agents.host import REPLY_TIMEOUT
 from ..core import checks
 from ..core.envelope import Envelope
+from ..core.errors import ArgumentError, SessionClosedError, SessionExistsError, UnknownSessionError
 from ..core.hosting import require_trio
-from ..core.limits import Limits
+from ..core.limits import LimitOptions, Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
 from ..core.scheduling import ungrouped
 from ..stores import History, Store, StoreKey
+from ..stores.interface import hold_context
 from ..wiring.routes import Channels
 from ..wiring.setup import MAIN, Channel
-from . import endings, handle
-from .arrival import arrive, raise_for_false_start
+from .arrival import Starter, raise_why_not_started
 from .bridge import Bridge, BridgeOptions, BridgePlan
-from .fence import Fence
-from .handle import Run
+from .handles.locator import Locator, known_here
+from .handles.run import EventStream, Run, RunStream, attach, handle_of
 from .options import RunOptions
-from .readers import Audience, EventReader
-from .services import Services
-from .session import Session, SessionMode, open_session
-from .stream import EventStream, RunStream
+from .run.logs import Fence
+from .run.readers import EventReader
+from .subscriptions import Subscriptions
 
 T = TypeVar("T")
 
@@ -56,29 +55,29 @@ class PlaneStatistics:
 class Plane:
     """Starts runs and talks to them. `async with network.run()` opens one."""
 
-    def __init__(self, services: Services, nursery: trio.Nursery, limits: Limits, fence: Fence | None = None) -> None:
-        self._fence = fence
-        self._services = services
-        self._nursery = nursery
-        self._limits = limits
+    def __init__(self, starter: Starter, subscriptions: Subscriptions) -> None:
+        self._starter = starter
+        self._subscriptions = subscriptions
+        self._services = starter.services
+        self._routes = starter.services.env.routes
 
     @property
     def store(self) -> Store:
         """Where this plane keeps history."""
-        return self._services.store
+        return self._services.env.store
 
     @property
     def run_limits(self) -> Limits:
         """The limits of a run that overrides none."""
-        return self._limits
+        return self._starter.limits
 
     async def execute(self, payload: object, **options: Unpack[RunOptions]) -> Outcome:
         """Run in the calling task, and return the outcome if the run completes.
 
         Otherwise raises `RunFailedError` or `RunCancelledError`. Cancelling the call cancels the run.
         """
-        live = await arrive(self._services, self._limits, payload, options, self._fence)
-        await live.hold("caller-cancelled")
+        live = await self._starter.arrive(payload, options)
+        await live.run_to_end("caller-cancelled")
         outcome = live.result()
         outcome.raise_for_status()
         return outcome
@@ -89,16 +88,16 @@ class Plane:
         Cancelled before it returns, it cancels that run. If the start event cannot be stored, it raises
         `RunFailedError`.
         """
-        live = await arrive(self._services, self._limits, payload, options, self._fence)
-        live.put_in(self._nursery)
+        live = await self._starter.arrive(payload, options)
+        live.start_in(self._starter.nursery)
         try:
-            begun = await live.begun()
+            has_started = await live.started()
         except BaseException:
-            live.end(endings.cancelled("caller-cancelled"))
+            live.cancel("caller-cancelled")
             raise
-        if not begun:
-            await raise_for_false_start(live)
-        return Run(self._services, live.key, live.id, live)
+        if not has_started:
+            await raise_why_not_started(live)
+        return handle_of(self._services, live)
 
     @asynccontextmanager
     async def stream(
@@ -109,40 +108,37 @@ class Plane:
         The run-end event is the last. If the run failed, the step after it raises `RunFailedError`.
         Leaving the block cancels a run that has not ended.
         """
-        name = self._services.routes.channel_name(channel)
-        live = await arrive(self._services, self._limits, payload, options, self._fence)
-        live.stream = events = RunStream(live, Run(self._services, live.key, live.id, live), name)
-        live.audience = Audience()
-        live.audience.add(events)
+        name = self._routes.channel_name(channel)
+        live = await self._starter.arrive(payload, options)
+        events = RunStream(handle_of(self._services, live), name)
         try:
             with ungrouped:
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(live.hold, "caller-cancelled", name="m4trix run")
-                    try:
-                        # If only the store failed, the reader learns that from the run-end event.
-                        if not await live.begun() and (live.refusal or not live.seq):
-                            await raise_for_false_start(live)
-                        yield events
-                    finally:
-                        live.end(endings.cancelled("stream-closed"))
-                        events.leave()
+                    nursery.start_soon(live.run_to_end, "caller-cancelled", name="m4trix run")
+                    with live.readers.including(events):
+                        try:
+                            # If only the store failed, the reader learns that from the run-end event.
+                            if not await live.started() and live.result().end_event is None:
+                                await raise_why_not_started(live)
+                            yield events
+                        finally:
+                            live.cancel("stream-closed")
         finally:
-            live.stream = None
-            if not events.raised:
+            if not events.has_raised:
                 live.log_failure()
 
     async def attach(self, run_id: str, *, context_id: str, principal: Principal | None = None) -> Run:
         """Return a live or stored run of this principal, or raise `UnknownRunError`."""
-        return await handle.attach(self._services, StoreKey.of(context_id, principal), run_id)
+        return await attach(self._services, StoreKey.of(context_id, principal), run_id)
 
     def subscribe(
         self, channel: Channel | str, *, where: Callable[[Envelope[Any]], object] | None = None
     ) -> AbstractAsyncContextManager[EventReader]:
         """Read every run's envelopes on a channel from now on, across principals, until the plane closes."""
-        name = self._services.routes.channel_name(channel)
+        name = self._routes.channel_name(channel)
         if name is None:
             raise checks.refuse("A channel", "a Channel or its name", channel)
-        return self._services.hub.subscribe(name, where and checks.plain_function("where", where))
+        return self._subscriptions.subscribe(name, where and checks.plain_function("where", where))
 
     async def publish(
         self,
@@ -155,7 +151,7 @@ class Plane:
         correlation_id: str | None = None,
     ) -> None:
         """`Run.publish`, by the run's ids. It never starts a run."""
-        run = handle.local(self._services, StoreKey.of(context_id, principal), run_id)
+        run = self._handle(run_id, context_id, principal)
         await run.publish(payload, channel=channel, correlation_id=correlation_id)
 
     async def publish_and_await(
@@ -171,7 +167,7 @@ class Plane:
         timeout: float = REPLY_TIMEOUT,
     ) -> Envelope[T]:
         """`Run.publish_and_await`, by the run's ids."""
-        run = handle.local(self._services, StoreKey.of(context_id, principal), run_id)
+        run = self._handle(run_id, context_id, principal)
         return await run.publish_and_await(payload, reply_type, channel=channel, where=where, timeout=timeout)
 
     def history(self, context_id: str, *, run_id: str | None = None, principal: Principal | None = None) -> History:
@@ -179,22 +175,34 @@ class Plane:
         run_id = None if run_id is None else checks.identifier("run_id", run_id)
         return History(self.store, StoreKey.of(context_id, principal), run_id)
 
-    def open_session(
-        self, context_id: str, *, mode: SessionMode, principal: Principal | None = None
-    ) -> AbstractAsyncContextManager[Session]:
+    @asynccontextmanager
+    async def open_session(
+        self, context_id: str, *, mode: Literal["create", "resume"], principal: Principal | None = None
+    ) -> AsyncIterator[Session]:
         """Become the one writer of a context, from where it ends now. This does not read its history.
 
         "create" refuses a context that has events, and "resume" one that has none.
         """
-        fenced = partial(Plane, self._services, self._nursery, self._limits)
-        return open_session(self.store, fenced, context_id, mode, principal)
+        checks.choice("mode", mode, ("create", "resume"))
+        checks.identifier("context_id", context_id)
+        await trio.lowlevel.checkpoint()
+        key, pin = hold_context(self.store, context_id, principal)
+        try:
+            head = (await self.store.read_context(key, limit=1)).head
+            if mode == "create" and head is not None:
+                raise SessionExistsError(f'Context {context_id!r} has events already. Open it with mode="resume".')
+            if mode == "resume" and head is None:
+                raise UnknownSessionError(f'Context {context_id!r} has no events. Check the id, or use mode="create".')
+            fenced = Plane(attrs.evolve(self._starter, fence=Fence(key, head)), self._subscriptions)
+            with Session(fenced, context_id, principal)._opened() as session:
+                yield session
+        finally:
+            if pin is not None:
+                pin.release()
 
     def bridge(self, channel: Channel | str, **options: Unpack[BridgeOptions]) -> Bridge:
         """For the code of a channel's proxy: start runs, read them and publish into them, all in wire form."""
-        routes = self._services.routes
-        return Bridge(
-            self._services, self._nursery, self._limits, BridgePlan(routes, routes.channel(channel), **options)
-        )
+        return Bridge(self._starter, BridgePlan(self._routes, self._routes.channel(channel), **options))
 
     async def drain(self, timeout: float) -> None:
         """Refuse new runs, wait up to `timeout` seconds for live ones, cancel the rest, and end subscriptions.
@@ -204,24 +212,68 @@ class Plane:
         checks.amount("timeout", timeout, zero=True)
         require_trio()
         await trio.lowlevel.checkpoint_if_cancelled()
-        await self._services.registry.close(timeout, "drained")
-        self._services.hub.close()
-        if self._services.keeper is not None:
-            await self._services.keeper.close()
+        await self._services.table.close(timeout, "drained")
+        self._subscriptions.close()
+        if self._services.recovery is not None:
+            await self._services.recovery.close()
         await trio.lowlevel.cancel_shielded_checkpoint()
 
     def statistics(self) -> PlaneStatistics:
         """Count what the plane holds. It takes time in proportion to the live runs."""
-        services, registry = self._services, self._services.registry
-        runs = registry.live_runs()
-        readers = sum(len(run.audience.everyone()) for run in runs if run.audience is not None)
-        waiters = sum(len(run.requests) + (len(run.door.waiting) if run.door else 0) for run in runs)
+        table = self._services.table
+        runs = table.live_runs()
+        mailboxes, queued, readers, waiters = map(sum, zip((0, 0, 0, 0), *(run.count() for run in runs), strict=True))
         return PlaneStatistics(
             active_runs=len(runs),
-            mailboxes=sum(len(run.workers) for run in runs),
-            pending_events=sum(worker.queued for run in runs for worker in run.workers.values()),
-            subscribers=services.hub.subscribers + readers,
-            waiters=waiters + len(registry.waiting_runs()),
-            remembered_runs=len(registry.remembered),
-            dropped_events=services.dropped_events,
+            mailboxes=mailboxes,
+            pending_events=queued,
+            subscribers=self._subscriptions.subscribers + readers,
+            waiters=waiters + len(table.waiting_runs()),
+            remembered_runs=len(table.remembered),
+            dropped_events=table.dropped_events,
         )
+
+    def _handle(self, run_id: str, context_id: str, principal: Principal | None) -> Run:
+        """The run as far as this plane knows it, without asking the store."""
+        key, run_id = StoreKey.of(context_id, principal), checks.identifier("run_id", run_id)
+        return Run(Locator(self._services, key, run_id, known_here(self._services.table, key, run_id)))
+
+
+class SessionRunOptions(LimitOptions, total=False):
+    run_id: str | None
+
+
+class Session:
+    """Runs in one context, which take turns, and fail with `FencedError` once anyone else has written to it."""
+
+    def __init__(self, plane: Plane, context_id: str, principal: Principal | None) -> None:
+        self._plane: Plane | None = plane
+        self._fixed = {"context_id": context_id, "principal": principal, "on_busy": "queue"}
+        self.context_id = context_id
+
+    async def execute(self, payload: object, **options: Unpack[SessionRunOptions]) -> Outcome:
+        """`Plane.execute`, in this session."""
+        return await self._fenced_plane().execute(payload, **self._with_fixed(options))
+
+    def stream(
+        self, payload: object, *, channel: Channel | str | None = None, **options: Unpack[SessionRunOptions]
+    ) -> AbstractAsyncContextManager[EventStream]:
+        """`Plane.stream`, in this session."""
+        return self._fenced_plane().stream(payload, channel=channel, **self._with_fixed(options))
+
+    @contextmanager
+    def _opened(self) -> Iterator[Session]:
+        try:
+            yield self
+        finally:
+            self._plane = None
+
+    def _fenced_plane(self) -> Plane:
+        if self._plane is None:
+            raise SessionClosedError('The session is closed. Open it again with mode="resume".')
+        return self._plane
+
+    def _with_fixed(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        if given := options.keys() & self._fixed.keys():
+            raise ArgumentError(f"A session's runs take no {min(given)}=, since the session decides that.")
+        return {**options, **self._fixed}

@@ -8,31 +8,30 @@ from typing import Any
 import trio
 
 from ..core.events import listed
-from ..runtime.cap import Cap
-from ..runtime.door import Door
-from ..runtime.holder import HeldRun
-from ..runtime.readers import Reader
-from ..runtime.registry import Registry
-from ..runtime.replies import Request
-from ..runtime.stream import RunStream
-from ..runtime.worker import Worker
-from ..runtime.writer import Writer
+from ..runtime.run.backpressure import Line
+from ..runtime.run.concurrency import ConcurrencyCap
+from ..runtime.run.mailbox import Mailbox
+from ..runtime.run.readers import PacingReader, Reader
+from ..runtime.run.replies import Request
+from ..runtime.run.run import LiveRun
+from ..runtime.run.writer import Writer
+from ..runtime.run_table import RunTable
 
 #: What it means to be suspended in each of the runtime's functions, given that function's locals.
 _REASONS: dict[CodeType, Callable[[dict[str, Any]], str]] = {
-    Worker.serve.__code__: lambda _: "its next event",
-    Cap.acquire.__code__: lambda _: "a permit of its concurrency cap",
+    Mailbox._serve.__code__: lambda _: "its next event",
+    ConcurrencyCap.acquire.__code__: lambda _: "a permit of its concurrency cap",
     Request.wait.__code__: lambda local: (
         f'the reply {listed(local["self"].expectation.specs.values())} to its request "{local["self"].route.name}"'
     ),
-    Door.wait.__code__: lambda local: f'room in a mailbox for "{local["ticket"].route.name}"',
-    RunStream.caught_up.__code__: lambda _: "the stream's reader to catch up",
+    Line.wait.__code__: lambda local: f'room in a mailbox for "{local["route"].name}"',
+    PacingReader.wait_until_within.__code__: lambda _: "the stream's reader to catch up",
     Reader.__anext__.__code__: lambda _: "the next event of a reader",
     Writer.wait.__code__: lambda _: "the store",
-    HeldRun.hold.__code__: lambda local: f"the end of run {local['self'].id!r}",
-    HeldRun.finished.__code__: lambda local: f"the end of run {local['self'].id!r}",
-    Registry.take_turn.__code__: lambda local: f"its turn in context {local['key'].context_id!r}",
-    Registry.close.__code__: lambda _: "the plane's runs to end",
+    LiveRun.run_to_end.__code__: lambda local: f"the end of run {local['self'].spec.id!r}",
+    LiveRun.finished.__code__: lambda local: f"the end of run {local['self'].spec.id!r}",
+    RunTable.take_turn.__code__: lambda local: f"its turn in context {local['key'].context_id!r}",
+    RunTable.close.__code__: lambda _: "the plane's runs to end",
 }
 _LIBRARIES = ("trio", "m4trix_trio", "contextlib")
 
@@ -41,9 +40,9 @@ def describe_waits(task: trio.lowlevel.Task, owner: str | None = None) -> Iterat
     """A line for this task and each one under it, but for those that only hold a run for someone else."""
     reason, place, who = None, "", f"a task of {owner}" if owner else None
     for frame, line in task.iter_await_frames():
-        if frame.f_code is Worker.serve.__code__:
-            worker = frame.f_locals["self"]
-            who = owner = f'agent "{worker.agent.id}" in run {worker.run.id!r}'
+        if frame.f_code is Mailbox._serve.__code__:
+            mailbox = frame.f_locals["self"]
+            who = owner = f'agent "{mailbox.host.agent.id}" in run {mailbox._parts.spec.id!r}'
         if frame.f_code in _REASONS:
             reason = _REASONS[frame.f_code](frame.f_locals)
         elif _is_users(frame):

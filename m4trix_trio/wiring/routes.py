@@ -65,6 +65,9 @@ class Routes:
         self.own = {
             binding: {cls: routes[cls] for cls in binding.agent.emits} for binding, routes in self.emitted.items()
         }
+        joins = (each for each in wiring.bindings if each.agent.is_join or not each.agent.may_compact)
+        #: For each join, gather and aggregator, all agents whose emits can lead to it.
+        self.upstream_of_joins = {each: self._upstream(each) for each in joins}
         self._plain: dict[tuple[str, bool], EventSpec] = {}
         self._checkpoints: dict[str, Route] = {}
         self._outside: dict[tuple[EventSpec, str | tuple[str, ...]], Route] = {}
@@ -129,6 +132,14 @@ class Routes:
         """The same, from a history that has its end."""
         terminal = getattr(self.decode(history[-1]).payload, "event", None)
         return self.outcome(history[-1], next((event for event in reversed(history) if event.name == terminal), None))
+
+    def _upstream(self, join: Binding) -> list[Binding]:
+        found = [join]
+        for downstream in found:  # which grows meanwhile
+            for binding, routes in self.emitted.items():
+                if binding not in found and any(downstream in route.listeners for route in routes.values()):
+                    found.append(binding)
+        return found
 
     def _route(self, spec: EventSpec, channels: Sequence[Channel]) -> Route:
         terminals = tuple(terminal for terminal in self._wiring.terminals if terminal.spec.name == spec.name)

@@ -10,8 +10,8 @@ import pydantic
 import pytest
 
 from m4trix_trio import EventValidationError, event
+from m4trix_trio.core import bad_fields
 from m4trix_trio.http import expose
-from m4trix_trio.runtime import bad_fields
 from tests.http.direct import call, closing
 from tests.kit import Start
 

@@ -9,7 +9,7 @@ import trio
 
 from m4trix_trio import AgentNetwork, Principal, proxy
 from m4trix_trio.http import expose
-from m4trix_trio.runtime import readers
+from m4trix_trio.runtime.run import readers
 from m4trix_trio.stores import MemoryStore
 from m4trix_trio.testing import FaultyStore
 from m4trix_trio.wiring.check import WARNING_CODES

@@ -5,7 +5,7 @@ import json
 import pytest
 import trio
 
-from m4trix_trio.runtime import readers
+from m4trix_trio.runtime.run import readers
 from m4trix_trio.stores import open_sqlite_store
 from tests.kit import COMPLETED, FAILED, Answer, Bag, Start, Work
 

@@ -68,7 +68,7 @@ async def planes(network=None, other=None, **options):
         await owner.drain(0)
         await quiet()
         assert_nothing_left(owner)
-        assert not owner._services.link._served
+        assert not owner._services.others.link._served
 
 
 def ids(run):
@@ -139,7 +139,7 @@ async def test_an_owner_that_stops_answering_gives_a_clear_error_in_bounded_time
         far = await other.attach(**ids(run))
         async with far.events() as events:
             assert (await anext(events)).name == "start"
-            other.transport.cut = owner._services.hub.id.encode()
+            other.transport.cut = owner._subscriptions.plane_id.encode()
             with trio.fail_after(7), pytest.raises(RunUnavailableError, match="stopped answering"):
                 await anext(events)
         for call in far.wait, lambda: far.publish(Note()):

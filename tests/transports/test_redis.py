@@ -55,7 +55,7 @@ async def test_a_subscriber_hears_its_own_network_on_every_plane_and_no_other(re
                 await plane.execute(Start(count))
             assert [await notes(events), await notes(events)] == [[0, 1], [0, 1, 2]]
         with pytest.raises(ArgumentError, match="name="):
-            network_of(finisher).run(transport=here._services.transport)
+            network_of(finisher).run(transport=here._subscriptions._transport)
 
 
 async def test_across_cuts_lost_replies_and_a_restart_each_event_comes_once_and_in_order(redis):

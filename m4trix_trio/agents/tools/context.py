@@ -99,6 +99,11 @@ class ToolContext(Generic[Emits_contra]):
         """Publish one of the tool's own events, as the calling agent."""
         self._in_trio(partial(self._context.emit, payload))
 
+    def send(self, payload: Emits_contra) -> Awaitable[None]:
+        """`emit`, once its mailboxes have room. Await it in an async tool; in a plain one it blocks the thread."""
+        sent: Awaitable[None] = self._wait(partial(self._context.send, payload))
+        return sent
+
     def emit_and_await(
         self,
         payload: Emits_contra,
@@ -108,13 +113,10 @@ class ToolContext(Generic[Emits_contra]):
         timeout: float = REPLY_TIMEOUT,
     ) -> Reply[T]:
         """Emit a request and get its reply. Await it in an async tool; in a plain one it blocks the tool's thread."""
-        ask = partial(self._context.emit_and_await, payload, reply_type, where=where, timeout=timeout)
-        reply: Any = (
-            self._ask(ask)
-            if get_ident() == self._thread
-            else trio.from_thread.run(self._ask, ask, trio_token=self._token)
+        reply: Reply[T] = self._wait(
+            partial(self._context.emit_and_await, payload, reply_type, where=where, timeout=timeout)
         )
-        return reply  # type: ignore[no-any-return]
+        return reply
 
     def complete(self) -> None:
         """End the run as completed."""
@@ -124,14 +126,19 @@ class ToolContext(Generic[Emits_contra]):
         """Add a model call to the run's usage."""
         self._in_trio(partial(self._context.report_usage, **report))
 
-    async def _ask(self, ask: Callable[[], Awaitable[Envelope[T]]]) -> Envelope[T]:
+    def _wait(self, call: Callable[[], Awaitable[object]]) -> Any:
+        if get_ident() == self._thread:
+            return self._while_attempt_lasts(call)
+        return trio.from_thread.run(self._while_attempt_lasts, call, trio_token=self._token)
+
+    async def _while_attempt_lasts(self, call: Callable[[], Awaitable[T]]) -> T:
         self._attempt.scopes.add(scope := trio.CancelScope())
         try:
             with scope:
-                return await ask()
+                return await call()
         finally:
             self._attempt.scopes.remove(scope)
-        raise InvocationError("The tool's attempt was cancelled or timed out while it waited for a reply.")
+        raise InvocationError("The tool's attempt was cancelled or timed out while it waited for room or a reply.")
 
     def _in_trio(self, call: Callable[[], None]) -> None:
         if get_ident() == self._thread:

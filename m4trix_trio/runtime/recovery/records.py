@@ -28,16 +28,16 @@ class _Record(msgspec.Struct, rename="camel", omit_defaults=True):
     pass
 
 
-class Hearing(_Record):
+class AgentWiring(_Record):
     #: Empty for a catch-all agent.
     events: list[str]
     channels: list[str]
 
 
-class Charter(_Record, gc=False):
+class StartRecord(_Record, gc=False):
     """What is fixed when a run starts."""
 
-    #: A `Hearing` for each agent's id.
+    #: A `AgentWiring` for each agent's id.
     wiring: msgspec.Raw
     #: By name, with null for no limit.
     limits: msgspec.Raw
@@ -49,7 +49,7 @@ class Charter(_Record, gc=False):
     parent: str | None = None
 
 
-class Underway(_Record):
+class Unfinished(_Record):
     """An invocation that has something to remember until it finishes."""
 
     trigger: int
@@ -63,6 +63,10 @@ class Underway(_Record):
     #: The highest number of a report.
     reported: int = 0
 
+    def next_attempt(self) -> int:
+        self.attempt += 1
+        return self.attempt
+
     def note_report(self, number: int, usage: Usage) -> bool:
         """Return whether it is new. Every write repeats the checksums, so later reports are known by number alone."""
         if number > CHECKED_REPORTS:
@@ -73,13 +77,20 @@ class Underway(_Record):
         self.reported = max(self.reported, number)
         return is_new
 
+    def note_children(self, usage: Usage, in_this_rerun: Usage | None) -> Usage:
+        """Return the part of a child's usage that earlier attempts have not counted."""
+        if in_this_rerun is not None and self.children is not None:
+            usage = in_this_rerun.beyond(self.children)
+        self.children = usage.merged(self.children)
+        return usage
+
 
 class Progress(_Record):
     """How far a run has got. It never runs ahead of the events that are stored with it."""
 
     #: For each agent, the place of the last event that it has finished with.
     done: dict[str, int] = {}
-    underway: dict[str, Underway] = {}
+    underway: dict[str, Unfinished] = {}
     #: Less what the children of unfinished invocations have used.
     usage: Usage | None = None
     #: The name and the payload of the run-end event, once that is decided.
@@ -98,10 +109,22 @@ class Progress(_Record):
     def spend(self, usage: Usage) -> None:
         self.usage = usage.merged(self.usage)
 
-    def begun(self, agent_id: str, trigger: int) -> Underway:
+    def end(self, name: str, payload: bytes, usage: Usage | None) -> None:
+        self.ending, self.usage = (name, msgspec.Raw(payload)), usage
+        self.underway.clear()
+
+    def add_strikes(self, count: int) -> None:
+        self.strikes += count
+
+    def take_over(self, deaths: int, *, was_at_work: bool) -> None:
+        """A new owner has the run, whose owners have died this many times in all."""
+        self.strikes += was_at_work and deaths > self.deaths
+        self.deaths = deaths
+
+    def begun(self, agent_id: str, trigger: int) -> Unfinished:
         if (found := self.underway.get(agent_id)) is None or found.trigger != trigger:
             self._settle(agent_id)
-            found = self.underway[agent_id] = Underway(trigger)
+            found = self.underway[agent_id] = Unfinished(trigger)
         return found
 
     def finish(self, agent_id: str, trigger: int) -> None:
@@ -124,8 +147,10 @@ def wall_clock() -> float:
     return time()
 
 
-def describe_wiring(bindings: Iterable[Binding]) -> dict[str, Hearing]:
-    return {b.agent.id: Hearing(list(b.agent.listens_to), [each.name for each in b.subscribed_to]) for b in bindings}
+def describe_wiring(bindings: Iterable[Binding]) -> dict[str, AgentWiring]:
+    return {
+        b.agent.id: AgentWiring(list(b.agent.listens_to), [each.name for each in b.subscribed_to]) for b in bindings
+    }
 
 
 def write_limits(limits: Limits) -> msgspec.Raw:

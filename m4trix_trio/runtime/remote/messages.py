@@ -1,4 +1,4 @@
-"""What planes say to each other about runs. A call is one question and its answers."""
+"""What planes say to each other about runs."""
 
 from typing import Any, Self
 
@@ -44,7 +44,7 @@ class Follow(Question, frozen=True):
     channel: str | None = None
     #: Only the events that have this.
     correlation_id: str | None = None
-    #: The follower counts as a reader for the reconnect window.
+    #: The follower is a client, and holds off the reconnect window. Servers of other versions read this name.
     holds: bool = False
 
 

@@ -1,0 +1,245 @@
+"""Where a run is, and one way to reach it wherever that is.
+
+No record says which plane has a run, so none can be out of date: all planes are asked. History is read between the
+askings, since the run may end meanwhile.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext
+from typing import Any, NoReturn, Protocol
+
+import attrs
+import trio
+
+from ...agents.host import Expectation
+from ...core.codec import Draft
+from ...core.envelope import Envelope, StoredEvent, token_of
+from ...core.errors import RunUnavailableError, UnknownRunError
+from ...core.lifecycle import RUN_END_NAMES
+from ...core.outcome import Outcome
+from ...stores import StoreKey
+from ...stores.run_pages import read_run_page
+from ...wiring.routes import Route
+from ..run.endings import ended_error, left_error
+from ..run.environment import RunEnvironment, RunSpec
+from ..run.hooks import Recovery
+from ..run.readers import Reader
+from ..run.run import LiveRun
+from ..run_table import RunTable
+
+ROUND_SECONDS = 0.25
+
+#: A run's token, and the place after which a reader gets every event.
+Position = tuple[str, int]
+
+
+class RunAccess(Protocol):
+    """A run that is here, elsewhere or ended."""
+
+    def wait(self) -> Awaitable[Outcome]: ...
+
+    def cancel(self, reason: str) -> Awaitable[None]: ...
+
+    def publish(self, route: Route, draft: Draft, correlation_id: str | None) -> Awaitable[None]: ...
+
+    def request(self, route: Route, draft: Draft, expectation: Expectation) -> Awaitable[Envelope[Any]]: ...
+
+    def follow(self, reader: Reader, *, is_client: bool) -> AbstractAsyncContextManager[Position | None]:
+        """Push its live events to the reader. Gives None if it has ended. A client keeps a bridge's run alive."""
+
+
+class RunHere:
+    def __init__(self, run: LiveRun) -> None:
+        self.run = run
+        self.publish, self.request = run.publish, run.request
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return None if self.run.state.is_leaving else self.run.outcome
+
+    async def wait(self) -> Outcome:
+        outcome = await self.run.finished()
+        if self.run.state.is_leaving:
+            await trio.lowlevel.checkpoint_if_cancelled()  # whatever stopped the plane may stop this task too
+            raise left_error(self.run.spec.id)
+        return outcome
+
+    async def cancel(self, reason: str) -> None:
+        self.cancel_now(reason)
+
+    def cancel_now(self, reason: str) -> None:
+        if self.run.state.is_leaving:
+            raise left_error(self.run.spec.id)
+        self.run.cancel(reason)
+
+    @asynccontextmanager
+    async def follow(self, reader: Reader, *, is_client: bool) -> AsyncIterator[Position | None]:
+        if self.run.outcome is not None:
+            await self.wait()
+            yield None
+            return
+        with self.run.readers.including(reader, is_client=is_client):
+            yield self.run.spec.token, self.run.delivered
+
+
+@attrs.frozen
+class EndedRun:
+    outcome: Outcome
+
+    async def wait(self) -> Outcome:
+        return self.outcome
+
+    async def cancel(self, reason: str) -> None:
+        """Too late."""
+
+    def publish(self, *arguments: object) -> NoReturn:
+        raise ended_error(self.outcome.run_id)
+
+    request = publish
+
+    def follow(self, reader: Reader, *, is_client: bool) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+
+def known_here(table: RunTable, key: StoreKey, run_id: str) -> RunHere | EndedRun | None:
+    if (run := table.find_live(key, run_id)) and run.state.has_started:
+        return RunHere(run)
+    return EndedRun(outcome) if (outcome := table.remembered.get((key, run_id))) else None
+
+
+async def find_here(table: RunTable, key: StoreKey, run_id: str) -> RunHere | EndedRun | None:
+    """A run that is still starting may yet turn out to repeat the id of the one that is meant, so this waits for it."""
+    if (run := table.find_live(key, run_id)) and await run.started():
+        return RunHere(run)
+    return EndedRun(outcome) if (outcome := table.remembered.get((key, run_id))) else None
+
+
+class Search(Protocol):
+    """Asking other planes for one run. An answer that comes late counts in the next round."""
+
+    async def ask(self, *, everyone: bool) -> RunAccess | None:
+        """Ask all planes, or only the one that last had the run, and wait one round for an answer."""
+
+    def transport_error(self) -> Exception | None:
+        """The error to raise if the silence is the transport's fault."""
+
+
+class OtherPlanes(Protocol):
+    def patience(self, *, again: bool) -> float:
+        """How long a plane may be silent before it counts as gone."""
+
+    def search(
+        self, key: StoreKey, run_id: str, on_end: Callable[[Outcome], None]
+    ) -> AbstractContextManager[Search]: ...
+
+
+class PlaneRecovery(Protocol):
+    def new_log(self, spec: RunSpec) -> Recovery: ...
+
+    async def seconds_until_takeover(self, token: str) -> float | None:
+        """How long until a run can be taken from its owner, or None if it never will be."""
+
+    async def close(self) -> None: ...
+
+
+@attrs.frozen(eq=False)
+class Services:
+    """What a plane's handles share."""
+
+    env: RunEnvironment
+    table: RunTable
+    others: OtherPlanes | None
+    recovery: PlaneRecovery | None
+    #: Runs a synchronous call's work, which is described in the second argument. The plane waits for it as it closes.
+    start_errand: Callable[[Callable[[], Awaitable[None]], str], None]
+
+
+class Locator:
+    """Finds one run. It keeps what it learns, if that is the run itself or its outcome."""
+
+    def __init__(self, services: Services, key: StoreKey, run_id: str, known: RunHere | EndedRun | None) -> None:
+        self.services = services
+        self.key = key
+        self.id = run_id
+        self.known = known
+        self._is_stored = False
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return None if self.known is None else self.known.outcome
+
+    def check_reachable(self) -> None:
+        """Without a transport or recovery, a run that is not known here cannot be written to."""
+        if self.known is None and self.services.others is None and self.services.recovery is None:
+            raise self._unavailable() if self._is_stored else self._unknown()
+
+    async def look_here(self) -> bool:
+        self.known = await find_here(self.services.table, self.key, self.id) or self.known
+        return self.known is not None
+
+    async def read_page(self, **which: Any) -> list[StoredEvent] | None:
+        return await read_run_page(self.services.env.store, self.key, self.id, **which)
+
+    async def read_last(self) -> StoredEvent | None:
+        """Read the run's last stored event, and learn its outcome if that is its end."""
+        page = await self.read_page(backward=True, limit=1)
+        self._is_stored = bool(page)
+        if page and self.known is None and page[0].name in RUN_END_NAMES:
+            self._learn(self.services.env.routes.outcome(page[0], await self._terminal_event(page)))
+        return page[0] if page else None
+
+    async def find(self, *, patient: bool = False, again: bool = False) -> RunAccess:
+        """A recovering plane first waits out the owner's lease, and if it is `patient`, for as long as the run is
+        unfinished. If it looks `again`, it asks only briefly.
+        """
+        if self.known is not None:
+            return self.known
+        others, recovery, is_first = self.services.others, self.services.recovery, True
+        patience = 0 if others is None else others.patience(again=again)
+        deadline = trio.current_time() + patience
+        with nullcontext() if others is None else others.search(self.key, self.id, self._learn) as search:
+            if search and (remote := await search.ask(everyone=False)):
+                return remote
+            while True:
+                last = await self.read_last()
+                await self.look_here()
+                if found := self.known or (search and await search.ask(everyone=True)):
+                    return found
+                if last is None:
+                    raise self._unknown()
+                left = await recovery.seconds_until_takeover(token_of(last.event_id)) if recovery else None
+                # With no record left it has just ended, or never had one. One more round tells which.
+                if recovery and (is_first or left == 0 or (patient and left)):
+                    deadline = max(deadline, trio.current_time() + (left or 0) + patience + 4 * ROUND_SECONDS)
+                elif trio.current_time() >= deadline:
+                    raise (search and search.transport_error()) or self._unavailable()
+                is_first = False
+                if search is None:
+                    await trio.sleep(ROUND_SECONDS)
+
+    async def _terminal_event(self, newest: list[StoredEvent]) -> StoredEvent | None:
+        """The event that the run's end names. Little is stored after it, so it is looked for from the end."""
+        name = getattr(self.services.env.routes.decode(newest[0]).payload, "event", None)
+        page: list[StoredEvent] | None = newest
+        while name is not None and page:
+            if found := next((event for event in page if event.name == name), None):
+                return found
+            page = await self.read_page(after=page[-1].event_id, backward=True, limit=16)
+        return None
+
+    def _learn(self, outcome: Outcome) -> None:
+        self.known = self.known or EndedRun(outcome)
+
+    def _unavailable(self) -> RunUnavailableError:
+        why = (
+            "no plane that is running it answers. Its process has stopped, or is cut off from the transport."
+            if self.services.others
+            else "this plane is not running it. Another plane has it, or its process stopped."
+        )
+        return RunUnavailableError(f"Run {self.id!r} has no end in its history, and {why}")
+
+    def _unknown(self) -> UnknownRunError:
+        return UnknownRunError(
+            f"There is no run {self.id!r} in context {self.key.context_id!r} here. Check the ids and principal=; "
+            "only start, execute and stream begin a run."
+        )

@@ -1,0 +1,164 @@
+"""A run as the store has it, made ready to go on in this plane's network, or refused."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from ...core.codec import canonical_json
+from ...core.envelope import Envelope, Meta, StoredEvent, now_ms, place_of, token_of
+from ...core.errors import M4trixError
+from ...core.events import RESERVED_PREFIX
+from ...core.lifecycle import RunEnd
+from ...core.principal import Principal
+from ...folds.checkpoints import is_fold_checkpoint
+from ...stores import StoreKey
+from ...stores.ledger import Record
+from ...wiring.routes import Routes
+from ...wiring.setup import Binding
+from ..run.hooks import Restored
+from ..run.replies import Exchange
+from . import records
+from .records import PLACES_PER_OWNER, AgentWiring, Progress, StartRecord
+
+
+class IncompatibleRunError(M4trixError):
+    """Says why this network cannot go on with a run."""
+
+
+def check_wiring(described: msgspec.Raw, present: dict[str, AgentWiring]) -> None:
+    """Agents may have been added, and may hear more. Whatever was heard must still be."""
+    for id, before in msgspec.json.decode(described, type=dict[str, AgentWiring]).items():
+        if (now := present.get(id)) is None:
+            raise IncompatibleRunError(f'this network has no agent "{id}"')
+        if lost := set(before.channels) - set(now.channels):
+            raise IncompatibleRunError(f'agent "{id}" no longer subscribes to "{min(lost)}"')
+        if now.events and (lost := set(before.events or ["every event"]) - set(now.events)):
+            raise IncompatibleRunError(f'agent "{id}" no longer listens to "{min(lost)}"')
+
+
+class Rerun:
+    """What an invocation that runs again finds of its earlier attempts. Durable emits are numbered from 0 in each."""
+
+    def __init__(self, attempt: int, checkpoints: Counter[str]) -> None:
+        self.attempt = attempt
+        #: How many checkpoints of each name are stored, and have not been repeated.
+        self.checkpoints = checkpoints
+        #: The stored emits by number, name, payload and whether it is a request; and each request's correlation id.
+        self.stored: dict[tuple[int, str, bytes, bool], str | None] = {}
+        #: The number that the next emit to be stored is taken to have, unless its record says otherwise.
+        self.expected = 0
+        self._emits = 0
+
+    def next_number(self) -> tuple[int, bool]:
+        """The number of this attempt's next emit, and whether that is the one expected."""
+        self._emits += 1
+        return self._emits - 1, self._emits - 1 == self.expected
+
+    def note_stored(self, number: int) -> None:
+        self.expected = number + 1
+
+
+class StoredRun:
+    def __init__(self, record: Record, history: Sequence[bytes | str]) -> None:
+        self.record = record
+        self.start = msgspec.json.decode(record.charter, type=StartRecord)
+        self.progress = msgspec.json.decode(record.progress, type=Progress)
+        self.events = [_in_parts(StoredEvent.from_json(event)) for event in history]
+        self.limits = records.read_limits(self.start.limits)
+        #: Where this owner's places begin.
+        self.base = record.claim[1] * PLACES_PER_OWNER
+        id = self.events[0].stamp.principal_id
+        self.principal = None if id is None else Principal(id, msgspec.json.decode(self.start.claims))
+        self.children: dict[tuple[StoreKey, str], StoredRun] = {}
+        self.queues: dict[Binding, list[Envelope[Any]]] = {}
+        self.reruns: dict[tuple[str, int], Rerun] = {}
+        self.requests: dict[str | None, Exchange] = {}
+        self.terminal: Envelope[Any] | None = None
+
+    def restored(self) -> Restored:
+        first, last, usage = self.events[0].name, self.events[-1].name, self.progress.whole_usage
+        counted = sum(not event.name.startswith(RESERVED_PREFIX) for event in self.events)
+        time_left = math.inf if self.start.deadline is None else self.start.deadline - records.wall_clock()
+        return Restored(first, last, self.base, counted, usage, time_left, self.queues, self.requests)
+
+    def ending(self, routes: Routes) -> RunEnd | None:
+        if self.progress.ending is None:
+            return None
+        name, data = self.progress.ending
+        payload: RunEnd = routes.specs[name].decode(bytes(data))
+        return payload
+
+    def end_event(self, name: str, data: bytes, channels: tuple[str, ...]) -> StoredEvent:
+        first, id = self.events[0].stamp, f"{self.record.claim[0]}-{self.base + 1}"
+        return StoredEvent(
+            name, data, channels, Meta(first.run_id, first.context_id, id, now_ms(), 0, principal_id=first.principal_id)
+        )
+
+    def family(self) -> Iterator[StoredRun]:
+        pending = [self]
+        while pending:
+            yield (run := pending.pop())
+            pending += run.children.values()
+
+    def find_remaining_work(self, routes: Routes) -> None:
+        published: Exchange = []
+        for event in self.events:
+            if is_fold_checkpoint(event):
+                continue
+            try:
+                envelope = routes.decode(event)
+                if event.channels and not event.name.startswith(RESERVED_PREFIX):
+                    route = routes.named(event.name, event.channels)
+                else:
+                    route = routes.checkpoint(event.name)  # which has no listeners
+            except M4trixError as error:  # its text may quote the payload, and so stays with the cause
+                message = f'its stored "{event.name}" no longer fits its class or its channels'
+                raise IncompatibleRunError(message) from error
+            published.append((route, envelope))
+            for binding in route.listeners:
+                if event.seq > self.progress.done.get(binding.agent.id, 0):
+                    self.queues.setdefault(binding, []).append(envelope)
+        if (ending := self.ending(routes)) is not None:
+            self.queues.clear()
+            self.terminal = last if getattr(ending, "event", None) == (last := published[-1][1]).name else None
+        self.progress.take_over(self.record.deaths, was_at_work=bool(self.queues))
+        if self.queues:
+            self._prepare_reruns(published)
+
+    def _prepare_reruns(self, published: Exchange) -> None:
+        emits: dict[tuple[str | None, int], list[Envelope[Any]]] = {}
+        exchanges: dict[str | None, Exchange] = {}
+        for route, each in published:
+            exchanges.setdefault(each.stamp.correlation_id, []).append((route, each))
+            if not each.name.startswith(RESERVED_PREFIX):
+                emits.setdefault((each.stamp.agent_id, place_of(each.stamp.causation_id or "")), []).append(each)
+        checkpoints = list(filter(is_fold_checkpoint, self.events))
+        for binding, queue in self.queues.items():
+            id = binding.agent.id
+            # If the agent now hears more, the event that it had in hand need not be the first.
+            for trigger in (each for each in queue if each is queue[0] or (id, each.seq) in emits):
+                unfinished, cause = self.progress.begun(id, trigger.seq), (id, trigger.event_id)
+                own = Counter(
+                    each.name for each in checkpoints if (each.stamp.agent_id, each.stamp.causation_id) == cause
+                )
+                rerun = self.reruns[id, trigger.seq] = Rerun(unfinished.next_attempt(), own)
+                for emit in emits.get((id, trigger.seq), ()):
+                    number, asked = unfinished.jumps.get(emit.seq, rerun.expected), emit.stamp.correlation_id
+                    is_request = asked != trigger.stamp.correlation_id
+                    key = number, emit.name, canonical_json(emit.payload, emit.data), is_request
+                    rerun.stored[key] = asked if is_request else None
+                    rerun.note_stored(number)
+                    if is_request and asked is not None:
+                        self.requests[asked] = exchanges[asked]
+
+
+def _in_parts(event: StoredEvent) -> StoredEvent:
+    """As the runtime holds an event: the run's token and its place, where history has one id."""
+    meta = event.meta
+    stamp = msgspec.structs.replace(meta, event_id=token_of(meta.event_id))
+    return StoredEvent(event.name, event.data, event.channels, stamp, place_of(meta.event_id), (meta.ts + 0.5) / 1000)

@@ -1,0 +1,132 @@
+"""What a run is given, and never changes: a `RunEnvironment` by its plane, and a `RunSpec` by its caller."""
+
+import math
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import attrs
+import msgspec
+import trio
+
+from ...agents.resources import Resources
+from ...core.codec import Draft
+from ...core.envelope import Envelope, Meta, new_id
+from ...core.errors import InvocationError
+from ...core.events import outside_spec
+from ...core.limits import Limits
+from ...core.principal import Principal
+from ...folds.cache import FoldCache
+from ...observe.log import Log
+from ...observe.observer import Observer, RunTrace
+from ...stores import ContextHold, Store, StoreKey
+from ...stores.interface import hold_context
+from ...wiring.routes import Channels, Route, Routes
+from ...wiring.setup import Binding
+from .children import Caller
+from .concurrency import ConcurrencyCap
+from .deadlocks import WaitGraph
+from .logs import Fence
+
+#: An event that is validated and encoded, and has no place in a run yet. Its route says who gets it.
+Prepared = tuple[Route, Draft]
+
+
+class Subscribers(Protocol):
+    """Those who get the events of all runs: subscriptions, the transport and tracers."""
+
+    #: Whether there are any.
+    wanted: bool
+
+    def broadcast(self, route: Route, envelope: Envelope[Any], trace: RunTrace | None) -> None: ...
+
+
+class RunList(Protocol):
+    """The plane's list of its live runs."""
+
+    def add(self, run: Any) -> object: ...
+
+    def remove(self, run: Any) -> None: ...
+
+    def count_dropped_event(self) -> None: ...
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class RunEnvironment:
+    """What all the runs of one plane share. The caps and the wait graph are shared by all planes of the network."""
+
+    routes: Routes
+    caps: Mapping[Binding, ConcurrencyCap]
+    waits: WaitGraph
+    capacity: float
+    store: Store
+    store_never_waits: bool
+    folds: FoldCache
+    resources: Resources
+    subscribers: Subscribers
+    runs: RunList
+    observer: Observer | None
+    log: Log
+    continues_after_errors: bool
+    max_event_bytes: float
+    store_timeout: float
+    end_grace: float
+    thread: int
+    token: trio.lowlevel.TrioToken
+    clock: Callable[[], float]
+    #: Runs at the pace of `clock`, and is cheaper to read.
+    pacing_clock: Callable[[], float]
+
+    def prepare(self, payload: object, channel: Channels) -> Prepared:
+        """Validate and route a payload from outside a run."""
+        self.check_thread("The plane")
+        spec = outside_spec(payload)
+        route = self.routes.outside(spec, channel)
+        if route.spec is not spec:  # the network has a class of its own for this name
+            payload = route.codec.decode(spec.codec.encode(payload, self.max_event_bytes)[1])
+        return route, route.codec.encode(payload, self.max_event_bytes)
+
+    def prepare_lifecycle(self, payload: object) -> Prepared:
+        route = self.routes.lifecycle[type(payload)]
+        return route, route.codec.encode(payload, math.inf)
+
+    def check_thread(self, method: str) -> None:
+        if threading.get_ident() != self.thread:
+            remedy = "Call it through trio.from_thread, or under aio.call through aio.call_trio."
+            raise InvocationError(f"{method} was called outside the plane's thread. {remedy}")
+
+
+class RunSpec(msgspec.Struct, frozen=True, eq=False):
+    key: StoreKey
+    #: Keeps the context from being evicted, in a store that evicts. The run releases it when it finishes.
+    pin: ContextHold | None
+    id: str
+    #: What its events' ids begin with. It is random, so those are unique even if the run's id is a repeat.
+    token: str
+    principal: Principal | None
+    limits: Limits
+    #: The fence of the session that this run, or an ancestor, was started in.
+    fence: Fence | None = None
+    #: The causation id and the depth of its start event.
+    cause: str | None = None
+    depth: int = 0
+    #: The invocation that waits for this run, if it is a child.
+    caller: Caller | None = None
+
+    @classmethod
+    def new(
+        cls, store: Store, context_id: str | None, run_id: str | None, principal: Principal | None, *rest: Any
+    ) -> "RunSpec":
+        """Pin the context, and make up the ids that are not given. `rest` is the fields from `limits` on."""
+        token = new_id()
+        return cls(*hold_context(store, context_id, principal), run_id or token, token, principal, *rest)
+
+    def stamp(
+        self, correlation_id: str | None, depth: int = 0, cause: str | None = None, agent_id: str | None = None
+    ) -> Meta:
+        """The part of their meta that events of one origin share. By default they come from outside."""
+        principal_id = None if self.principal is None else self.principal.id
+        return Meta(self.id, self.key.context_id, self.token, 0, depth, cause, correlation_id, principal_id, agent_id)
+
+    def describe(self, what: str) -> str:
+        return f"Run {self.id!r} of context {self.key.context_id!r}: {what}."

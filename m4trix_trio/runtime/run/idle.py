@@ -1,0 +1,67 @@
+"""A timeout that runs only while there is no work."""
+
+import math
+from collections.abc import Awaitable, Callable
+
+import trio
+
+#: Starts a named task.
+Spawn = Callable[[Callable[[], Awaitable[None]], str], None]
+
+
+def _nothing(*arguments: object) -> None:
+    pass
+
+
+class IdleTimer:
+    """Calls `on_timeout` once there has been no work for `seconds`.
+
+    A run may go from busy to idle at every event, and moving a Trio deadline each time would be slow. So this only
+    notes the new deadline, and its task, which exists only after the first idle moment, looks again when it wakes.
+    """
+
+    __slots__ = ("_clock", "_deadline", "_on_timeout", "_seconds", "_spawn", "_watching", "work")
+
+    def __init__(
+        self, seconds: float, clock: Callable[[], float], spawn: Spawn, on_timeout: Callable[[], None]
+    ) -> None:
+        #: How many pieces of work are in progress.
+        self.work = 0
+        self._seconds = seconds
+        self._clock = clock
+        self._spawn = spawn
+        self._on_timeout = on_timeout
+        self._deadline = math.inf
+        self._watching: trio.CancelScope | None = None
+
+    def begin_work(self) -> None:
+        self.work += 1
+
+    def end_work(self) -> None:
+        self.work -= 1
+        if not self.work:
+            self.restart()
+
+    def restart(self) -> None:
+        if not self.work and self._seconds < math.inf:
+            self._deadline = self._clock() + self._seconds
+            if self._watching is None:
+                self._watching = trio.CancelScope()
+                self._spawn(self._watch, "m4trix idle timer")
+
+    def close(self) -> None:
+        """It lets go of its callbacks too, so that it is in no reference cycle with its owner."""
+        self._seconds, self._spawn, self._on_timeout = math.inf, _nothing, _nothing
+        if self._watching is not None:
+            self._watching.cancel()
+
+    async def _watch(self) -> None:
+        assert self._watching is not None
+        with self._watching:
+            while True:
+                await trio.sleep_until(self._deadline)
+                if self.work or self._clock() >= self._deadline:
+                    break
+            self._watching = None
+            if not self.work:
+                self._on_timeout()

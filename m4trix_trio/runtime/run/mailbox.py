@@ -1,0 +1,191 @@
+"""One agent's queue in one run, and the task that serves it.
+
+The event that the agent is handling is `current`, and takes no room. Events behind it wait in a bounded memory
+channel, and the mailbox is full when that channel is. Closing the channel is what ends an idle task.
+
+A channel alone would give back-pressure to one receiver. The guarantees need three things beyond it:
+
+- A publisher takes room in all of an event's mailboxes at once, and has published nothing if it is cancelled (G6).
+  Waiting in one channel's `send` could do neither, so publishers wait in the run's `Line` until no mailbox `is_full`.
+- `emit` never waits (G7). When the channel refuses an event, the whole queue moves to an unbounded overflow, and stays
+  there until the agent has emptied it.
+- In a full mailbox the oldest transient event gives way (G8), and a channel cannot drop an item from its middle. So
+  the overflow keeps such events apart.
+"""
+
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import trio
+
+from ...core.envelope import Envelope
+from ...core.scheduling import Alarm
+from .hooks import RunParts
+from .invocation import InvocationHost
+
+_EMPTY: deque[Envelope[Any]] = deque(maxlen=0)
+
+
+class Mailbox:
+    """A channel costs more than an invocation, so it is opened only when an event has to queue. Until then, a task that
+    runs out of work exits if it is the first, since most agents get one event in a run, and else sleeps on an alarm.
+    """
+
+    __slots__ = ("_alarm", "_droppable_overflow", "_has_task", "_is_receiving", "_known_room", "_overflow", "_parts",
+                 "_receiver", "_scope", "_sender", "current", "host")  # fmt: skip
+
+    #: The channel's items are an event, and whether it is droppable.
+    _receiver: trio.MemoryReceiveChannel[tuple[Envelope[Any], bool]]
+    _scope: trio.CancelScope
+
+    def __init__(self, host: InvocationHost, parts: RunParts) -> None:
+        self.host = host
+        self.current: Envelope[Any] | None = None
+        self._parts = parts
+        self._sender: trio.MemorySendChannel[tuple[Envelope[Any], bool]] | None = None
+        #: Reading a channel's statistics is slow, so the room that they showed is kept until puts have used it up.
+        self._known_room: float = 0
+        #: While either of these has an event, the channel is empty.
+        self._overflow: deque[Envelope[Any]] = _EMPTY
+        self._droppable_overflow: deque[Envelope[Any]] = _EMPTY
+        self._alarm: Alarm | None = None
+        self._has_task = self._is_receiving = False
+
+    @property
+    def queued(self) -> int:
+        overflowed = len(self._overflow) + len(self._droppable_overflow)
+        return overflowed or (0 if self._sender is None else self._sender.statistics().current_buffer_used)
+
+    def is_full(self) -> bool:
+        if self._known_room > 0 or self._sender is None:
+            return False
+        if self._overflow or self._droppable_overflow:
+            return self.queued >= self._parts.env.capacity
+        channel = self._sender.statistics()
+        self._known_room = channel.max_buffer_size - channel.current_buffer_used
+        return not self._known_room
+
+    def put(self, envelope: Envelope[Any], droppable: bool = False) -> None:
+        parts = self._parts
+        if self._overflow and not droppable:
+            self._overflow.append(envelope)
+        elif self.current is None:
+            self.current = envelope
+            parts.idle.begin_work()
+            if self._is_receiving and self._sender is not None:
+                self._is_receiving = False
+                self._sender.send_nowait((envelope, False))  # which goes straight to the task, and takes no room
+            elif parts.writer is None or envelope.seq <= parts.writer.released:
+                self.wake()
+        elif self._overflow or self._droppable_overflow:
+            self._put_in_overflow(envelope, droppable)
+        else:
+            try:
+                (self._sender or self._open_channel()).send_nowait((envelope, droppable))
+                self._known_room -= 1
+            except trio.WouldBlock:
+                waiting = [self._receiver.receive_nowait() for _ in range(self.queued)]
+                self._overflow, self._droppable_overflow = deque(), deque()
+                for each in *waiting, (envelope, droppable):
+                    self._put_in_overflow(*each)
+        if parts.trace is not None:
+            parts.trace.measure("m4trix.mailbox.depth", self.queued, agent=self.host.agent.id)
+
+    def wake(self) -> None:
+        """The current event is stored."""
+        if not self._has_task:
+            self._has_task, self._scope = True, trio.CancelScope()
+            self._parts.spawn(self._serve, self.host.binding.task_name)
+        elif self._alarm is not None:
+            self._alarm.ring()
+
+    def close(self, *, spare: bool, cancel: bool) -> None:
+        """The run has stopped: drop what is queued. A spared invocation goes on, whatever is cancelled around it."""
+        self.host.close(spare)
+        if self._sender is not None:
+            self._sender.close()
+        if self._alarm is not None:
+            self._alarm.ring()
+        self.current = self._sender = None
+        self._overflow = self._droppable_overflow = _EMPTY
+        if spare:
+            self._scope.shield = True
+        elif cancel and self.host.active is not None:
+            self._scope.cancel()
+
+    def limit_grace(self, seconds: float) -> None:
+        if self.host.is_spared:
+            self._scope.relative_deadline = seconds
+
+    async def _serve(self) -> None:
+        """Invoke the agent for one event at a time (G2), each only once it is stored (G4)."""
+        host, writer, line, pacer = self.host, self._parts.writer, self._parts.line, self.host.pacer
+        with self._scope:
+            while (envelope := self.current) is not None:
+                if writer is not None and envelope.seq > writer.released:
+                    await writer.wait(envelope.seq)  # if the write fails, the mailbox is closed
+                    continue
+                try:
+                    await host.invoke(envelope)
+                except BaseException as error:
+                    host.handle_error(error)
+                finally:
+                    host.end_invocation()
+                if self._overflow and not self._droppable_overflow:  # the usual case of `_take` in a burst
+                    self.current = envelope = self._overflow.popleft()
+                else:
+                    self.current = envelope = None if self._sender is None else self._take()
+                if envelope is not None:
+                    if line.length:
+                        line.admit_waiters()
+                    if pacer.due():  # G10
+                        await pacer.pause()
+                elif not host.closed:
+                    self._parts.idle.end_work()
+                    if self._sender is not None:
+                        await self._receive()
+                    elif self._alarm is not None:
+                        await self._alarm.wait()
+                    else:
+                        self._alarm = Alarm()
+                        break
+                    pacer.restart()
+        self._has_task = False
+        if self._scope.cancelled_caught and host.is_spared:
+            host.log(f'agent "{host.agent.id}" completed the run, and was cut off after end_grace')
+
+    def _take(self) -> Envelope[Any] | None:
+        """Take the oldest queued event."""
+        kept, droppable = self._overflow, self._droppable_overflow
+        if droppable and not (kept and kept[0].seq < droppable[0].seq):
+            return droppable.popleft()
+        if kept:
+            return kept.popleft()
+        try:
+            return self._receiver.receive_nowait()[0]
+        except trio.WouldBlock:
+            return None
+
+    async def _receive(self) -> None:
+        """Wait until `put` has made an event the current one, or the mailbox is closed."""
+        # An agent that has had a queue often gets more within two turns, and yielding costs a third of sleeping.
+        for _ in range(2):
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            if self.current is not None:
+                return
+        self._is_receiving = True
+        with suppress(trio.EndOfChannel):
+            await self._receiver.receive()
+
+    def _open_channel(self) -> trio.MemorySendChannel[tuple[Envelope[Any], bool]]:
+        self._sender, self._receiver = trio.open_memory_channel(self._parts.env.capacity)
+        return self._sender
+
+    def _put_in_overflow(self, envelope: Envelope[Any], droppable: bool) -> None:
+        (self._droppable_overflow if droppable else self._overflow).append(envelope)
+        if droppable and self.queued > self._parts.env.capacity:
+            self._droppable_overflow.popleft()  # which may be the one that has just come
+            self._parts.env.runs.count_dropped_event()
+            if self._parts.trace is not None:
+                self._parts.trace.measure("m4trix.mailbox.dropped", 1, agent=self.host.agent.id)

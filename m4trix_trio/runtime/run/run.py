@@ -1,0 +1,495 @@
+"""A run: its nursery, the one path of every event, and its run-end event.
+
+What must stay true:
+
+- Admitting an event and stopping the run are synchronous, so the run has one order whatever the schedule (G1, G13).
+- An event enters its mailboxes as it is admitted, which is how it takes its room (G6). With a store that waits, no
+  agent, reader or waiter sees it until the writer has stored it (G4).
+- The run-end event is written after the nursery has closed, so it follows every agent's `finally` (G14).
+"""
+
+from __future__ import annotations
+
+import contextvars
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from functools import partial
+from time import time
+from typing import Any
+
+import msgspec
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from ...agents.host import Expectation
+from ...core.codec import Draft
+from ...core.envelope import Envelope, Meta, StoredEvent
+from ...core.errors import ContextExpiredError, DuplicateRunError
+from ...core.lifecycle import RunCancelled, RunEnd
+from ...core.outcome import Outcome
+from ...core.scheduling import Alarm, ungrouped
+from ...observe.observer import RunTrace
+from ...stores.interface import duplicate_run
+from ...stores.run_pages import read_run_page
+from ...wiring.routes import Route
+from ...wiring.setup import Binding
+from . import endings
+from .backpressure import Line
+from .children import ancestors
+from .deadlocks import Waiter
+from .endings import Ending
+from .environment import Prepared, RunEnvironment, RunSpec
+from .hooks import Recovery, Restored, RunParts
+from .idle import IdleTimer
+from .invocation import InvocationHost
+from .logs import FencedLog, PlainLog
+from .mailbox import Mailbox
+from .readers import RunReaders
+from .replies import Replies
+from .state import Phase, RunState, Signal
+from .writer import Writer
+
+
+class LiveRun:
+    """Once it is made, call `run_to_end`, or stop it and call `finish`. Either releases its pin on its context."""
+
+    __slots__ = ("_alarm", "_append_now", "_context_variables", "_env", "_idle", "_if_cancelled", "_is_being_cancelled",
+                 "_line", "_mailboxes", "_may_be_handed_over", "_milestone", "_nursery", "_parts", "_refusal",
+                 "_replies", "_spawn", "_start", "_subscribers", "_trace", "_writer", "outcome", "readers", "recovery",
+                 "spec", "state")  # fmt: skip
+
+    _nursery: trio.Nursery
+    _parts: RunParts
+
+    def __init__(
+        self, env: RunEnvironment, spec: RunSpec, start: Prepared | Restored, recovery: Recovery | None = None
+    ) -> None:
+        self.spec = spec
+        self.state = state = RunState(spec.limits)
+        self.readers = RunReaders()
+        self.recovery = recovery
+        #: Set when the run has finished.
+        self.outcome: Outcome | None = None
+        self._env, self._subscribers = env, env.subscribers
+        self._start: Prepared | Restored | None = start
+        self._mailboxes: dict[Binding, Mailbox] = {}
+        self._trace: RunTrace | None = None
+        self._context_variables = contextvars.copy_context()
+        self._may_be_handed_over = self._is_being_cancelled = False
+        #: What callers get in place of an outcome, if the store refused the run or it has left this plane.
+        self._refusal: Exception | None = None
+        #: Wakes the task that is in `wait_for_turn` or `run_to_end`.
+        self._alarm = Alarm()
+        #: Wakes the tasks that wait for the run to start or to finish.
+        self._milestone: trio.Event | None = None
+        if isinstance(start, Restored):
+            state.restore(start.seq, start.last_name, start.events, start.usage)
+        if recovery is not None:
+            recovery.attach(state, self.stop, self.lose)
+        self._spawn = self._start_task  # bound once, for all the parts
+        self._idle = IdleTimer(spec.limits.idle_timeout, env.clock, self._spawn, self._on_idle_timeout)
+
+        # The in-memory store takes an event at once. Any other needs a writer.
+        self._append_now: Callable[[StoredEvent], None] | None = None
+        self._writer: Writer | None = None
+        fence = spec.fence if spec.fence is not None and spec.fence.key == spec.key else None
+        if spec.pin is not None and env.store_never_waits and fence is None:
+            self._append_now = spec.pin.append_nowait
+        else:
+            log = recovery or (PlainLog(env.store, spec.key) if fence is None else FencedLog(env.store, fence))
+            self._writer = Writer(log, env, state, self._idle, self._spawn, self._on_stored, self._on_store_failure)
+        requests = start.requests if isinstance(start, Restored) else None
+        self._replies = Replies(spec, state, env, self._writer, self._mailboxes, requests)
+        self._line = Line(state, env, self._replies, self._mailboxes)
+
+    # The run's life
+
+    @enable_ki_protection
+    async def run_to_end(self, if_cancelled: str) -> None:
+        """Take the run from its start to its end, in the calling task. Cancelling that task cancels the run.
+
+        The task sleeps while the run is open. Trio calls `_on_cancellation` inside the very call that cancels it, so a
+        cancellation takes its place in the run's order at once, before any agent runs again.
+        """
+        self._if_cancelled, has_returned = if_cancelled, False
+        try:
+            if self.spec.id is not self.spec.token:
+                self._refuse_used_id()
+            if self.state.is_open:
+                with ungrouped:
+                    async with trio.open_nursery() as self._nursery:
+                        try:
+                            self._begin()
+                            if self.state.is_open:
+                                await self._alarm.wait(self._on_cancellation)
+                            self._allow_for_cleanup()
+                            if self._writer is not None:
+                                await self._writer.wait(self.state.seq)
+                        except BaseException:
+                            self.stop(if_cancelled)
+                            raise
+            has_returned = True
+        finally:
+            await self.finish()
+            if not has_returned:  # the caller gets another exception, and will never look at the outcome
+                self.log_failure()
+
+    def _begin(self) -> None:
+        env, spec, state, writer = self._env, self.spec, self.state, self._writer
+        start, self._start = self._start, None
+        assert start is not None
+        seconds = start.time_left if isinstance(start, Restored) else spec.limits.max_duration
+        if seconds < math.inf:
+            self._nursery.cancel_scope.relative_deadline = seconds
+        state.start(self._nursery.cancel_scope.deadline)
+        if env.observer is not None:
+            name = start.name if isinstance(start, Restored) else start[0].name
+            principal_id = None if spec.principal is None else spec.principal.id
+            parent = None if spec.caller is None else spec.caller.trace
+            self._trace = env.observer.start_run(spec.id, spec.key.context_id, principal_id, name, parent)
+            self._append_now = self._append_now and self._trace.timed(self._append_now)
+            if writer is not None:
+                writer.report_to(self._trace)
+        parts = self._trace, writer, self._replies, self._line, self.readers, self._idle
+        self._parts = RunParts(env, spec, state, *parts, self._admit, self.end, self._spawn, LiveRun)
+        if isinstance(start, Restored):
+            for binding, envelopes in start.queues.items():
+                mailbox = self._open_mailbox(binding)
+                for envelope in envelopes:
+                    mailbox.put(envelope)
+            self._idle.restart()
+        else:
+            self._admit_from_outside(*start, spec.stamp(None, spec.depth, spec.cause))
+        self._reach_milestone()
+
+    def _start_task(self, function: Callable[[], Awaitable[None]], name: str) -> None:
+        """Start a task of the run. It sees the context variables of the run's caller (G16)."""
+        self._context_variables.run(self._nursery.start_soon, function, name=name)  # type: ignore[arg-type]
+
+    # The path of an event
+
+    @enable_ki_protection
+    def _admit(self, route: Route, draft: Draft, stamp: Meta, by: Binding | None, was_sent: bool = False) -> int:
+        """Give an event its place in the open run, and return that. One that `was_sent` is never dropped (G8)."""
+        state, name = self.state, route.name
+        if not (seq := state.take_place(name, route.counted)):
+            ending = endings.limit_exceeded("events", state.limits.max_events, stamp.agent_id, name)
+            self.end(ending)
+            raise ending.error  # type: ignore[misc]
+        payload, data, copier = draft
+        envelope = Envelope(name, payload, data, copier, stamp, seq, now := time())
+        if self._writer is not None:
+            self._writer.submit(route, envelope)  # which calls `_on_stored` later
+        else:
+            if route.durable:
+                self._append_now(StoredEvent(name, data, route.channels, stamp, seq, now))  # type: ignore[misc]
+            if self.readers.audience is not None or self._subscribers.wanted:
+                self._deliver_to_readers(route, envelope)
+        if stamp.correlation_id is not None:
+            self._replies.offer(route, envelope)
+        if not route.acts or not state.is_open:  # a reader's `where` may have cancelled the run
+            return seq
+        if route.terminals and (terminal := state.check_terminal(envelope, route.terminals)):
+            self.end(terminal, by)
+            return seq
+        droppable = not (route.durable or was_sent)
+        for binding in route.listeners:
+            (self._mailboxes.get(binding) or self._open_mailbox(binding)).put(envelope, droppable)
+        if self._env.waits.senders:  # a fuller mailbox, or a request that has travelled on, may close a cycle
+            self._line.admit_waiters()
+            if request := self._replies.requests.get(stamp.correlation_id):
+                self._env.waits.check(request.asker)
+        return seq
+
+    def _admit_from_outside(self, route: Route, draft: Draft, stamp: Meta) -> int:
+        if not self.state.is_open:
+            raise self.state.stopped_error(self.spec.id)
+        seq = self._admit(route, draft, stamp, None)
+        if not self._idle.work:  # no agent listens to it, and still it restarts the idle timeout (G15)
+            self._idle.restart()
+        return seq
+
+    def _on_stored(self, route: Route, envelope: Envelope[Any]) -> None:
+        self._deliver_to_readers(route, envelope)
+        for binding in route.listeners:
+            if (mailbox := self._mailboxes.get(binding)) is not None and mailbox.current is envelope:
+                mailbox.wake()
+
+    def _deliver_to_readers(self, route: Route, envelope: Envelope[Any]) -> None:
+        if (audience := self.readers.audience) is not None:
+            for reader in audience.of[route]:
+                reader.push(envelope)
+        if self._subscribers.wanted:
+            self._subscribers.broadcast(route, envelope, self._trace)
+
+    def _open_mailbox(self, binding: Binding) -> Mailbox:
+        hooks = None if self.recovery is None else self.recovery.hooks_for(binding, self._parts)
+        mailbox = self._mailboxes[binding] = Mailbox(InvocationHost(binding, self._parts, hooks), self._parts)
+        return mailbox
+
+    # Publishing from outside
+
+    async def publish(self, route: Route, draft: Draft, correlation_id: str | None) -> None:
+        """Return once the event is stored. Cancelled while it waits for room, it has published nothing (G6)."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        stamp = self.spec.stamp(correlation_id)
+        if route.durable and not self._line.has_room(route) and not self._line.may_pass(route, draft, stamp):
+            seq = await self._wait_for_room(route, draft, stamp)
+        else:
+            seq = self._admit_from_outside(route, draft, stamp)
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        if self._writer is not None and not await self._writer.wait(seq):
+            raise self.state.stopped_error(self.spec.id) from self.state.error
+
+    async def request(self, route: Route, draft: Draft, expectation: Expectation) -> Envelope[Any]:
+        with self._replies.new_request(route, expectation, None) as request:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            stamp = self.spec.stamp(request.id)
+            if route.durable and not self._line.has_room(route) and not self._line.may_pass(route, draft, stamp):
+                await self._wait_for_room(route, draft, stamp)
+            else:
+                self._admit_from_outside(route, draft, stamp)
+            await request.wait()
+        return await request.reply()
+
+    async def _wait_for_room(self, route: Route, draft: Draft, stamp: Meta) -> int:
+        if self.readers.pacing is not None:
+            self.readers.pacing.wake_flushes()
+        return await self._line.wait(route, partial(self._admit_from_outside, route, draft, stamp), None)
+
+    @property
+    def delivered(self) -> int:
+        """The place of the last event that readers were given. A new reader gets every event after it."""
+        return self.state.seq if self._writer is None else self._writer.released
+
+    # Stopping. These start no task and call no user code, since Trio's cancellation may be calling them.
+
+    def end(self, ending: Ending, by: Binding | None = None) -> bool:
+        """Return whether this ending is the first. The agent that completes a run, `by`, may finish its invocation."""
+        if ending.is_urgent and self._writer is not None:
+            self._writer.hurry()
+        return self._signal(Signal.END, ending, spared=by if ending.completes else None)
+
+    def cancel(self, reason: str) -> None:
+        self.end(endings.cancelled(reason))
+
+    def stop(self, reason: str) -> None:
+        """The run's caller or its plane is going. Hand the run over if it can go on without them, or else cancel it.
+
+        A child goes wherever its ancestors go.
+        """
+        may_go_on = self._may_be_handed_over or any(each.state.is_leaving for each in ancestors(self.spec.caller))
+        if self.recovery is not None and may_go_on:
+            self._signal(Signal.HAND_OVER)
+        self.cancel(reason)
+
+    def lose(self) -> None:
+        """The store says that another plane has taken the run."""
+        if self._signal(Signal.TAKEOVER):
+            self.log("another plane has taken it over, so it stops here")
+        self.cancel("plane-closed")
+
+    def _on_cancellation(self) -> None:
+        """The nursery is being cancelled, from outside or by its own deadline, which is `max_duration`."""
+        self._is_being_cancelled = True
+        if self._env.clock() < self.state.deadline:
+            self.stop(self._if_cancelled)
+        else:
+            self.end(endings.max_duration(self.spec.limits.max_duration))
+
+    def _on_idle_timeout(self) -> None:
+        memos = (mailbox.host.memo for mailbox in self._mailboxes.values())
+        lacks = [lack for memo in memos if memo and (lack := memo.lacking())]
+        self.end(endings.idle_timeout(self.spec.limits.idle_timeout, self.state.last_name, lacks))
+
+    def _on_store_failure(self, error: Exception) -> None:
+        has_stored = self._writer is not None and self._writer.log.has_stored
+        if isinstance(error, DuplicateRunError | ContextExpiredError) and not has_stored:
+            self._refusal = error
+            self._signal(Signal.REFUSAL, endings.store_error(error))
+            return
+        if self.state.error is not None:
+            self.log("it was failing when its store failed too", self.state.error)
+        self._signal(Signal.STORE_FAILURE, endings.store_error(error))
+
+    @enable_ki_protection
+    def _signal(self, signal: Signal, ending: Ending | None = None, spared: Binding | None = None) -> bool:
+        """If the signal changes the phase, stop every part of the run in this very call (G13)."""
+        if not self.state.move(signal, ending):
+            return False
+        for binding, mailbox in self._mailboxes.items():
+            # Cancelling again what Trio is already cancelling would recurse through every generation of child runs.
+            mailbox.close(spare=binding is spared, cancel=not self._is_being_cancelled)
+        if self._replies.requests:
+            self._replies.close()
+        if self._line.length:
+            self._line.admit_waiters()
+        self._idle.close()
+        self.readers.stop_waiting()
+        self._alarm.ring()
+        return True
+
+    def _allow_for_cleanup(self) -> None:
+        """The run has stopped, and some of its invocations may still be running."""
+        for mailbox in self._mailboxes.values():
+            if mailbox.host.active is not None:
+                mailbox.limit_grace(self._env.end_grace)
+                if self.recovery is not None and self._writer is not None:
+                    self.recovery.mark_progress()  # so that a crash in its cleanup cannot undo the ending
+                    self._writer.write_soon()
+
+    # The end
+
+    @enable_ki_protection
+    async def finish(self) -> None:
+        """Every task of the run has exited: write the run-end event, and give it to the readers."""
+        state, writer = self.state, self._writer
+        if state.is_leaving and writer is not None and not writer.log.has_stored:
+            ending = endings.store_error(writer.error) if writer.error else endings.cancelled("plane-closed")
+            state.move(Signal.NOTHING_STORED, ending)
+        if state.phase in (Phase.LEAVING, Phase.WITHDRAWING):
+            self._release(None)
+            return
+        route, (payload, data, copier) = self._env.prepare_lifecycle(self._end_payload())
+        envelope = Envelope(route.name, payload, data, copier, self.spec.stamp(None), state.seq + 1, time())
+        event = envelope.to_stored(route.channels)
+        try:
+            if self._append_now is not None:
+                self._append_now(event)
+            elif writer is not None and (error := await writer.write_end(event)) and not state.is_leaving:
+                self.log("its end could not be stored", error)
+        finally:
+            if state.is_leaving:  # the write found that another plane has it
+                self._release(None)
+            else:
+                self._deliver_to_readers(route, envelope)
+                self._release(event)
+
+    def _end_payload(self) -> RunEnd:
+        """A run that leaves has no ending, and tracers are told of it as cancelled."""
+        payload = RunCancelled("handed-over") if self.state.ending is None else self.state.ending.payload
+        return payload if self.state.usage is None else msgspec.structs.replace(payload, usage=self.state.usage)
+
+    def _release(self, end_event: StoredEvent | None) -> None:
+        """Set the outcome, and let go of all else. With no cycle left, nothing waits for the garbage collector."""
+        spec, state = self.spec, self.state
+        state.move(Signal.FINISH)
+        if state.is_leaving:
+            self._refusal = endings.left_error(spec.id)
+        terminal, error = None if state.ending is None else state.ending.event, self._refusal or state.error
+        self.outcome = Outcome(spec.id, spec.key.context_id, self._end_payload(), error, terminal, end_event)
+        self._mailboxes.clear()
+        if self._writer is not None:
+            self._writer.close()
+        if self.recovery is not None:
+            self.recovery.close()
+        if spec.pin is not None:
+            spec.pin.release()
+        self._env.runs.remove(self)
+        self.readers.finish(self._refusal)
+        if self._trace is not None:
+            self._trace.end(self.outcome, state.events)
+        self._start = self._append_now = self._trace = self._parts = self._spawn = None  # type: ignore[assignment]
+        self._reach_milestone()
+
+    def result(self) -> Outcome:
+        """The outcome of a finished run. For one that was refused, or has left this plane, it raises that."""
+        if self._refusal is not None:
+            raise self._refusal
+        assert self.outcome is not None
+        return self.outcome
+
+    def log_failure(self) -> None:
+        """For a failure that no caller is raising (G17)."""
+        if self.outcome is not None and self.outcome.error is not None and self._refusal is None:
+            self.log(f"it failed with {self.outcome.kind}", self.outcome.error)
+
+    def log(self, what: str, error: BaseException | None = None) -> None:
+        self._env.log.report(self.spec.describe(what), error)
+
+    # Other ways to run it
+
+    def start_in(self, nursery: trio.Nursery, then: Callable[[], None] | None = None) -> None:
+        """Run it in a task of its plane, for no caller."""
+        self._may_be_handed_over = True
+        nursery.start_soon(self._run_in_plane, then, name="m4trix run")
+
+    async def _run_in_plane(self, then: Callable[[], None] | None) -> None:
+        """A cancelled plane calls `stop` itself on a recoverable run, parents first, so that run is shielded."""
+        try:
+            with nullcontext() if self.recovery is None else trio.CancelScope(shield=True):
+                await self.run_to_end("plane-closed")
+        finally:
+            if then is not None:
+                then()
+        self.log_failure()
+
+    async def run_as_child(self) -> None:
+        """It takes no turn and passes a closing plane, since its parent is already in."""
+        self._env.runs.add(self)
+        start = self._start
+        if isinstance(start, tuple) and (too_deep := self.state.check_depth(start[0].name, self.spec.depth, None)):
+            self.end(too_deep)
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        await self.run_to_end("caller-cancelled")
+
+    # Before it starts, and waiting for it from other tasks
+
+    async def check_id_is_unused(self, *, ask_store: bool) -> None:
+        """Stop the run if its context has used its id. A store that waits would otherwise say so at the first write."""
+
+        async def look() -> None:
+            if await read_run_page(self._env.store, self.spec.key, self.spec.id, limit=1):
+                raise duplicate_run(self.spec.key, self.spec.id)
+
+        self._refuse_used_id()
+        must_ask = ask_store and self.state.is_open and self.spec.pin is None
+        if must_ask and self._writer is not None and (error := await self._writer.retry(look, shield=False)):
+            self._on_store_failure(error)
+
+    def _refuse_used_id(self) -> None:
+        spec = self.spec
+        if spec.pin is not None and spec.pin.has_run(spec.id):
+            self._on_store_failure(duplicate_run(spec.key, spec.id))
+
+    async def wait_for_turn(self) -> None:
+        """Sleep until `give_turn` is called, or the run is stopped."""
+        await self._alarm.wait()
+
+    def give_turn(self) -> None:
+        self._alarm.ring()
+
+    async def started(self) -> bool:
+        """Return True once the start event is stored, or False once the run has finished without that."""
+        if not self.state.has_started and self.outcome is None:
+            await self._next_milestone()
+        if self.state.has_started and (self._writer is None or await self._writer.wait(1)):
+            return True
+        await self.finished()
+        return False
+
+    async def finished(self) -> Outcome:
+        """Not a checkpoint if the run has finished."""
+        while self.outcome is None:
+            await self._next_milestone()
+        return self.outcome
+
+    def _reach_milestone(self) -> None:
+        if self._milestone is not None:
+            self._milestone.set()
+            self._milestone = None
+
+    async def _next_milestone(self) -> None:
+        if self._milestone is None:
+            self._milestone = trio.Event()
+        await self._milestone.wait()
+
+    def agents(self) -> list[Waiter]:
+        return [mailbox.host for mailbox in list(self._mailboxes.values())]
+
+    def count(self) -> tuple[int, int, int, int]:
+        """How many mailboxes, queued events, readers and waiters it has."""
+        queued = sum(mailbox.queued for mailbox in self._mailboxes.values())
+        waiters = len(self._replies.requests) + self._line.length
+        return len(self._mailboxes), queued, len(self.readers.everyone()), waiters
