@@ -5,7 +5,7 @@ The tasks:
     the caller of network.run()                 opening.py
     ├── the link to other planes                remote/     with a transport that relays
     ├── the lease, and taking over runs         recovery/   with recover=True
-    └── one task for each started run           run/run.py  `execute` and `stream` use their caller's instead
+    └── one task for each started run           run/run.py  `execute` and `stream` keep it under their caller
         ├── one for each agent's mailbox        run/mailbox.py
         │   └── a child run, in that same task
         ├── the writer, while it has work       run/writer.py
@@ -18,7 +18,7 @@ The path of an event:
     Writer                               stores it, unless the store takes it at once
     readers, waiters and mailbox tasks   see it only then
 
-Each module imports only from those below it:
+Each module imports only from those below it, and only `opening` imports `remote/` and `recovery/`:
 
     network          the frozen wiring, and its options
     opening          builds a plane, and closes it
@@ -28,6 +28,8 @@ Each module imports only from those below it:
     recovery/        runs that outlive their plane
     arrival          from a call of `execute` to a run that may start
     handles/         the public `Run`, wherever the run is
-    run_table, subscriptions, options
+    run_table        a plane's runs, and whose turn it is
+    subscriptions    those who get the events of all runs
+    options, quota   a network's options; what a bridge has open
     run/             one run
 """
