@@ -17,8 +17,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SECONDS_EACH = 600
 NO_CACHES = shutil.ignore_patterns("__pycache__")
-RUNS, PLANE, PAGING, JOINS, RECOVERY = (
-    f"tests/properties/test_{name}.py" for name in ("runs", "plane", "paging", "joins", "recovery")
+RUNS, PLANE, PAGING, JOINS, FORKS, RECOVERY = (
+    f"tests/properties/test_{name}.py" for name in ("runs", "plane", "paging", "joins", "join_forks", "recovery")
 )
 
 #: Each bug's test file and source file, and then pairs of a text to replace and what replaces it.
@@ -201,7 +201,7 @@ BUGS = {
     ),
     "a page loses its cursor": (PAGING, "stores/log.py", "limit + backward", "limit"),
     "joins: parts of two rounds are paired": (
-        JOINS,
+        FORKS,
         "agents/rounds.py",
         "one.between.isdisjoint(other.between)",
         "True",
