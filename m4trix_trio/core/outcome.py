@@ -28,6 +28,8 @@ class Outcome(msgspec.Struct, frozen=True):
     _event: Envelope[Any] | None = None
     #: The run-end event as readers got it. None if the run never admitted its start event.
     end_event: StoredEvent | None = None
+    #: Whether the store acknowledged none of the run's events, so that an empty history is no sign of a deletion.
+    _stored_nothing: bool = False
 
     @property
     def status(self) -> Literal["completed", "failed", "cancelled"]:

@@ -122,6 +122,21 @@ async def test_if_only_the_end_cannot_be_stored_the_outcome_stands(autojump_cloc
     assert "its end could not be stored" in caplog.text
 
 
+async def test_a_replay_gives_the_end_of_a_run_that_stored_nothing(autojump_clock):
+    async with network_of(finisher, store=WaitingStore(before=failing_on(CANCELLED))).run() as plane:
+        run = await plane.start(Token())
+        run.cancel()
+        await run.wait()
+        async with run.events() as events:
+            assert (names(await collect(events)), await stored(plane, run)) == ([CANCELLED], [])
+
+
+async def test_max_duration_does_not_hurry_the_writes_of_a_run_that_has_ended(autojump_clock):
+    async with network_of(finisher, store=WaitingStore(latency=8)).run() as plane:
+        outcome = await plane.execute(Start(), max_duration=9)
+        assert names(await stored(plane, outcome)) == ["start", "done", COMPLETED]
+
+
 async def test_an_error_that_a_store_error_replaces_is_logged(autojump_clock, caplog):
     @on(Start)
     async def broken(ctx):

@@ -152,7 +152,7 @@ class Replay(Reader):
         """A run that is not live is given its end even if that could not be stored."""
         self._last = last = await self._where.read_last()
         outcome = self._where.outcome
-        if last is None and not (outcome and outcome.kind == "store-error"):
+        if last is None and not (outcome and (outcome._stored_nothing or outcome.kind == "store-error")):
             raise self._history_gone()
         if outcome is not None and not (last and last.name in RUN_END_NAMES):
             self._unstored_end = outcome.end_event

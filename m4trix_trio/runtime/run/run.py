@@ -332,6 +332,8 @@ class LiveRun:
 
     def _allow_for_cleanup(self) -> None:
         """The run has stopped, and some of its invocations may still be running."""
+        if self.state.deadline < math.inf:  # it can no longer time out, which would hurry its writes (G4)
+            self._nursery.cancel_scope.deadline = math.inf
         for mailbox in self._mailboxes.values():
             if mailbox.host.active is not None:
                 mailbox.limit_grace(self._env.end_grace)
@@ -378,7 +380,8 @@ class LiveRun:
         if state.is_leaving:
             self._refusal = endings.left_error(spec.id)
         terminal, error = None if state.ending is None else state.ending.event, self._refusal or state.error
-        self.outcome = Outcome(spec.id, spec.key.context_id, self._end_payload(), error, terminal, end_event)
+        end, stored_nothing = self._end_payload(), self._writer is not None and not self._writer.log.has_stored
+        self.outcome = Outcome(spec.id, spec.key.context_id, end, error, terminal, end_event, stored_nothing)
         self._mailboxes.clear()
         if self._writer is not None:
             self._writer.close()

@@ -117,8 +117,10 @@ class Writer:
         error: Exception | None = timed_out(self._timeout) if self._allowance <= 0 else None
         for pause in ATTEMPTS:
             if pause:
+                began = self._clock()
                 with trio.CancelScope(shield=shield):
                     await trio.sleep(pause)
+                self._hurry_if_cancelled(since=began)
             if (began := self._clock()) >= self._deadline:
                 break
             deadline, succeeded = min(began + self._timeout, self._deadline), False
@@ -133,10 +135,14 @@ class Writer:
                 self._trace.appended(began, ok=succeeded)
             if succeeded or isinstance(error, REFUSALS):
                 break
-            if trio.current_effective_deadline() == -math.inf:  # nothing else reports a cancellation during `write_end`
-                self.hurry(since=began)
+            self._hurry_if_cancelled(since=began)
         self._allowance = self._deadline - self._clock()
         return error
+
+    def _hurry_if_cancelled(self, since: float) -> None:
+        """During `write_end` no task is left to notice a cancellation as it comes, so assume the earliest time (G4)."""
+        if trio.current_effective_deadline() == -math.inf:
+            self.hurry(None if self._has_task else since)
 
     @trio.lowlevel.enable_ki_protection
     async def _write_all(self) -> None:
