@@ -20,6 +20,7 @@ NO_CACHES = shutil.ignore_patterns("__pycache__")
 RUNS, PLANE, PAGING, JOINS, FORKS, RECOVERY = (
     f"tests/properties/test_{name}.py" for name in ("runs", "plane", "paging", "joins", "join_forks", "recovery")
 )
+SENDS = "tests/properties/test_sends.py"
 
 #: Each bug's test file and source file, and then pairs of a text to replace and what replaces it.
 BUGS = {
@@ -260,6 +261,43 @@ BUGS = {
         "if not is_new and self._rerun is not None:",
         "if False:",
     ),
+    "send: it never waits": (
+        SENDS,
+        "runtime/run/backpressure.py",
+        "return ticket.sender in reachable(",
+        "return True or reachable(",
+    ),
+    "send: a transient event is dropped": (
+        RUNS,
+        "runtime/run/run.py",
+        "not (route.durable or was_sent)",
+        "not route.durable",
+    ),
+    "send: a newcomer jumps the line": (
+        RUNS,
+        "runtime/run/backpressure.py",
+        "math.inf if ticket is None else",
+        "-1 if ticket is None else",
+    ),
+    "send: a cycle that closes later is missed": (
+        RUNS,
+        "runtime/run/run.py",
+        "if self._env.waits.senders:",
+        "if False:",
+    ),
+    "send: a cycle through a request is missed": (
+        SENDS,
+        "runtime/run/invocation.py",
+        "found += parts.replies.blockers_of(self)",
+        "pass",
+    ),
+    "send: a cycle through a cap is missed": (
+        SENDS,
+        "runtime/run/concurrency.py",
+        "list(self._holders) if agent in self._line else []",
+        "[]",
+    ),
+    "send: a cycle through a child is missed": (SENDS, "runtime/run/invocation.py", "found += child.agents()", "pass"),
 }
 
 

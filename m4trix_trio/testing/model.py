@@ -9,9 +9,12 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import partial
+from itertools import dropwhile
+from operator import is_not
 from typing import Literal
 
-#: What became of an emit or a publish. "ended" is an ignored emit, or a publish that raises `RunEndedError`.
+#: What became of an emit, a send or a publish. "ended" is an ignored emit or send, or a publish that raises.
 Fate = Literal["admitted", "waiting", "over-limit", "ended"]
 
 
@@ -23,6 +26,12 @@ class Event:
     transient: bool = False
     correlation: object = None
     depth: int = 0
+    #: The agent that published it with `send`, if one did.
+    sender: str | None = None
+
+    @property
+    def is_droppable(self) -> bool:
+        return self.transient and self.sender is None
 
     @property
     def is_lifecycle(self) -> bool:
@@ -86,6 +95,8 @@ class Request:
     reply: Event | None = None
     #: From the request's admission until the reply, the run's end, or the asker giving up.
     waiting: bool = False
+    #: The agent that made the request, or None if it came from outside.
+    asker: str | None = None
 
 
 class Run:
@@ -109,13 +120,22 @@ class Run:
     # What an agent does while it handles its current event
 
     def emit(self, agent: str, event: Event) -> Fate:
-        """G7: it never waits. G11: it inherits its trigger's correlation. G12: it is one hop deeper."""
+        """G7: it never waits."""
         if self.ending:
             return "ended"
-        trigger = self._trigger(agent)
-        return self._admit(
-            replace(event, depth=trigger.depth + 1, correlation=event.correlation or trigger.correlation), agent
-        )
+        return self._admit_and_serve_line(self._caused_by(agent, event), agent)
+
+    def send(self, agent: str, event: Event) -> Publish:
+        """G24: it waits in line, unless that would close a cycle. The model has no caps, children or joins."""
+        if self.ending:
+            return Publish(event, "ended")
+        publish = Publish(event := replace(self._caused_by(agent, event), sender=agent))
+        needs_no_room = event.depth > self.network.max_depth or self._answers(event)
+        if needs_no_room or self._has_room(event, self.line) or self._is_in_cycle(event, self.line):
+            publish.fate = self._admit_and_serve_line(event, agent)
+        else:
+            self.line.append(publish)
+        return publish
 
     def emit_invalid(self, agent: str) -> None:
         """G17: the agent's error, caught or not: at once, or on return under "continue"."""
@@ -158,7 +178,7 @@ class Run:
         if self.ending:
             publish.fate = "ended"
         elif event.transient or self._answers(event) or self._has_room(event, self.line):
-            publish.fate = self._admit(event)
+            publish.fate = self._admit_and_serve_line(event)
         else:
             self.line.append(publish)
         return publish
@@ -181,6 +201,17 @@ class Run:
 
     # The rules
 
+    def _caused_by(self, agent: str, event: Event) -> Event:
+        """G11: it inherits its trigger's correlation. G12: it is one hop deeper."""
+        trigger = self._trigger(agent)
+        return replace(event, depth=trigger.depth + 1, correlation=event.correlation or trigger.correlation)
+
+    def _admit_and_serve_line(self, event: Event, by: str | None = None) -> Fate:
+        """G24: an event that fills a mailbox, or belongs to a request, may close a cycle through a waiting send."""
+        fate = self._admit(event, by)
+        self._serve_line()
+        return fate
+
     def _admit(self, event: Event, by: str | None = None) -> Fate:
         if limit := self._limit_passed_by(event):
             self.end(Ending("failed", "limit-exceeded", limit))
@@ -189,7 +220,7 @@ class Run:
         if isinstance(request := event.correlation, Request):
             if request not in self._asked:
                 self._asked.append(request)
-                request.waiting = True
+                request.waiting, request.asker = True, by
             elif self._answers(event):
                 request.reply, request.waiting = event, False
         if self.network.ends_on(event):
@@ -211,8 +242,8 @@ class Run:
             mailbox.current = event
             return
         mailbox.queue.append(event)
-        if event.transient and len(mailbox.queue) > self.network.capacity:
-            del mailbox.queue[[each.transient for each in mailbox.queue].index(True)]
+        if event.is_droppable and len(mailbox.queue) > self.network.capacity:
+            del mailbox.queue[[each.is_droppable for each in mailbox.queue].index(True)]
             self.dropped += 1
 
     def _targets(self, event: Event) -> set[str]:
@@ -225,15 +256,59 @@ class Run:
         targets = self._targets(event)
         if any(targets & self._targets(other.event) for other in ahead):
             return False
-        return all(len(self.mailboxes[name].queue) < self.network.capacity for name in targets)
+        return not self._full(targets)
+
+    def _full(self, agents: set[str]) -> set[str]:
+        return {name for name in agents if len(self.mailboxes[name].queue) >= self.network.capacity}
 
     def _serve_line(self) -> None:
-        for publish in list(self.line):
-            if publish in self.line and not publish.cancelled:
-                place = self.line.index(publish)
-                if self._has_room(publish.event, self.line[:place]):
-                    self.line.pop(place)
-                    publish.fate = self._admit(publish.event)
+        """G6: the earliest that has room goes. G24: if none has, the earliest send in a cycle does."""
+        while True:
+            waiting = self._waiting()
+            with_room = [each for each, ahead in waiting if self._has_room(each.event, ahead)]
+            may_go = with_room or [each for each, ahead in waiting if self._is_in_cycle(each.event, ahead)]
+            if not may_go:
+                return
+            self.line.remove(publish := may_go[0])
+            publish.fate = self._admit(publish.event, publish.event.sender)
+
+    def _waiting(self) -> list[tuple[Publish, list[Publish]]]:
+        """Each that may yet be admitted, with those ahead of it."""
+        return [(each, self.line[:place]) for place, each in enumerate(self.line) if not each.cancelled]
+
+    def _is_in_cycle(self, event: Event, ahead: list[Publish]) -> bool:
+        """G24: whether those who hold up a send are waiting, directly or not, for its sender."""
+        found = self._holding_up(event, ahead)
+        while more := {other for name in found for other in self._awaited_by(name)} - found:
+            found |= more
+        return event.sender in found
+
+    def _holding_up(self, event: Event, ahead: list[Publish]) -> set[str]:
+        """The agents with a full mailbox that this event needs, or that one which it is in line behind needs.
+
+        Of several waiting events with the same name, channels and sender, only the first counts yet.
+        """
+        firsts: dict[object, Event] = {}
+        for other in ahead:
+            firsts.setdefault((other.event.name, tuple(other.event.channels), other.event.sender), other.event)
+        needed = self._targets(event)
+        for first in reversed(firsts.values()):
+            if needed & self._targets(first):
+                needed |= self._targets(first)
+        return self._full(needed)
+
+    def _awaited_by(self, agent: str) -> set[str]:
+        """Those who hold up its sends, and those who have yet to get past an event of one of its open requests."""
+        awaited: set[str] = set()
+        for publish, ahead in self._waiting():
+            if publish.event.sender == agent:
+                awaited |= self._holding_up(publish.event, ahead)
+        requests = [each for each in self._asked if each.waiting and each.asker == agent]
+        for name, mailbox in self.mailboxes.items():
+            to_come = dropwhile(partial(is_not, mailbox.current), self.order)
+            if any(each.correlation in requests and name in self._targets(each) for each in to_come):
+                awaited.add(name)
+        return awaited
 
     def _answers(self, event: Event) -> bool:
         """G11: the first later event with the request's id that the asker accepts."""
@@ -256,31 +331,37 @@ class Writes:
         self.store_timeout = store_timeout
         #: How many attempts the write in flight has begun. It is 0 between writes.
         self.attempts = 0
-        self._attempt_began = 0.0
+        #: When the attempt in flight began, or else the pause before the next one.
+        self._step_began = 0.0
         #: What was left of the shared allowance at the time `_counted_at`. It runs down only during writes.
         self._allowance, self._counted_at = math.inf, 0.0
 
     @property
     def deadline(self) -> float:
         """When the attempt in flight is cut off."""
-        return min(self._attempt_began + self.store_timeout, self._counted_at + self._allowance)
+        return min(self._step_began + self.store_timeout, self._counted_at + self._allowance)
 
     def share_allowance(self, now: float) -> None:
         """The run is cancelled, times out or has lost a write. Its remaining writes share one `store_timeout`."""
         if self._allowance == math.inf:
             self._allowance, self._counted_at = self.store_timeout, now
 
+    def cancel_holder_in_end_write(self, now: float) -> None:
+        """Then the allowance is counted from the start of the attempt, or the pause, that is under way."""
+        self.share_allowance(self._step_began if self.attempts else now)
+
     def attempt(self, now: float) -> None:
         if not self.attempts:
             self._counted_at = now
         self.attempts += 1
-        self._attempt_began = now
+        self._step_began = now
 
     def succeed(self, now: float) -> None:
         self._finish(now)
 
     def fail(self, now: float) -> bool:
         """The attempt raised or was cut off. Return whether the write has failed for good."""
+        self._step_began = now
         if self.attempts <= len(self.PAUSES):
             now += self.PAUSES[self.attempts - 1]
             if now < self._counted_at + self._allowance:

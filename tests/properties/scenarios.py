@@ -6,6 +6,7 @@ still shrinks, since a zero byte picks the first and simplest option.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from hypothesis import strategies as st
 
@@ -18,6 +19,8 @@ CHANNELS = ("main", "left", "right")
 class Choices:
     def __init__(self, data):
         self._bytes = iter(data)
+        #: Whether agents send. If so they have no caps, since the model of one run cannot see a cycle through a cap.
+        self.with_sends = False
 
     def pick(self, *options):
         return options[next(self._bytes, 0) % len(options)]
@@ -36,6 +39,10 @@ class Choices:
 def agent_step(c):
     kind = c.pick(*["emit"] * 8, *["pause"] * 7, "burst", "burst", "ask", "ask", "read", "flush", "usage", "trouble")
     match kind:
+        case "emit" | "burst" if c.with_sends and c.pick(True, True, True, False):
+            return "send", c.pick(*NAMES), c.pick(1, 2, 3, 5), c.pick(None, None, None, c.pause())
+        case "pause" if c.with_sends and c.pick(False, False, True):  # more requests, to close cycles with
+            return "ask", c.pick(*NAMES), c.pick(*NAMES), 1
         case "emit" | "burst":
             return "emit", c.pick(*NAMES), 1 if kind == "emit" else c.pick(2, 3, 5)
         case "pause":
@@ -78,9 +85,9 @@ class AgentPlan:
     def make(cls, c):
         listens_to = c.pick(("a",), ("a",), ("b",), ("a", "t"), ("b", "c"), ("a", "b", "t"), ())
         scripts = c.several(lambda c: c.several(agent_step, 4), 2, least=1)
-        return cls(
-            listens_to, c.channels(), c.channels(), c.pick(math.inf, math.inf, 1, 2), scripts, c.pick(0, 0, 0, 1)
-        )
+        subscribes, publishes = c.channels(), c.channels()
+        concurrency = math.inf if c.with_sends else c.pick(math.inf, math.inf, 1, 2)
+        return cls(listens_to, subscribes, publishes, concurrency, scripts, c.pick(0, 0, 0, 1))
 
 
 @dataclass
@@ -130,8 +137,9 @@ class Scenario:
     runs: tuple
 
     @classmethod
-    def make(cls, data):
+    def make(cls, data, with_sends=False):
         c = Choices(data)
+        c.with_sends = with_sends
         faults = {
             "latency": c.pick(0, 0.25, 1, (0, 1)),
             "failure_rate": c.pick(0, 0, 0.2, 0.5),
@@ -146,9 +154,10 @@ class Scenario:
             faults=c.pick(None, faults, faults),
             # No sum of latencies and pauses equals these, so an answer never ties with a deadline.
             store_timeout=c.pick(math.inf, math.inf, 0.3701, 0.6101, 1.3701),
-            agents=c.several(AgentPlan.make, 3, least=1),
+            agents=c.several(AgentPlan.make, 4, least=2) if with_sends else c.several(AgentPlan.make, 3, least=1),
             runs=c.several(RunPlan.make, 3, least=1),
         )
 
 
 scenarios = st.binary(min_size=320, max_size=320).map(Scenario.make)
+scenarios_with_sends = st.binary(min_size=480, max_size=480).map(partial(Scenario.make, with_sends=True))

@@ -54,6 +54,8 @@ async def decider(ctx: Context[Question, Yes | No, Settings]) -> None:
     assert_type(await ctx.emit_and_await(Yes(""), Other | No), Envelope[Other | No])
     ctx.emit(Yes(""))
     ctx.emit_raw(No, "{}")
+    assert_type(await ctx.send(Yes("")), None)
+    await ctx.send(Other(""))  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
     ctx.emit(Other(""))  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
     ctx.emit_raw(Other, "{}")  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
     await ctx.emit_and_await(Other(""), No)  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
@@ -67,6 +69,8 @@ async def silent(ctx: Context[Question]) -> None:
 @tool
 async def asker(ctx: ToolContext[Question]) -> None:
     assert_type((await ctx.emit_and_await(Question(""), Yes)).payload, Yes)
+    await ctx.send(Question(""))
+    await ctx.send(Yes(""))  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
     ctx.emit(Yes(""))  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
 
 

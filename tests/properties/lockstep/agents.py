@@ -8,8 +8,12 @@ from m4trix_trio import (
     EmitValidationError,
     RunLimitExceededError,
 )
+from m4trix_trio.core.scheduling import ungrouped
 
 from .common import END_GRACE, TYPES, ScriptError, brief, pause
+
+#: A sent transient event is neither dropped nor counted, so sends must stop somewhere.
+MOST_EVENTS = 60
 
 
 async def invoke(play, name, plan, ctx):
@@ -55,6 +59,9 @@ async def agent_step(play, name, plan, ctx, kind, *arguments):
                     ctx.emit(payload)
                     over_limit = False
                 play.expect(over_limit == (fate == "over-limit"), f"G12: the emit of {event} was not {fate}")
+        case "send", (event_name, times, patience):
+            for _ in range(times if len(play.model.order) < MOST_EVENTS else 0):
+                await send(play, name, ctx, *play.new_event(event_name, plan.publishes), patience)
         case "ask", (event_name, wanted, every):
             request = play.new_request(wanted, every)
             event, payload = play.new_event(event_name, plan.publishes, request)
@@ -85,3 +92,29 @@ async def agent_step(play, name, plan, ctx, kind, *arguments):
         case (("sleep" | "steps"), (amount,)):
             await pause(kind, amount)
             play.expect(not amount or not ending or ending.spared == name, f"G13: {name} went on after the end")
+
+
+async def send(play, name, ctx, event, payload, patience):
+    async def give_up():
+        await pause(*patience)
+        sent.cancelled = True
+        nursery.cancel_scope.cancel()
+
+    async def send_and_check():
+        try:
+            await ctx.send(payload)
+            play.expect(sent.fate in ("admitted", "ended"), f"G24: the send of {event} returned, but was {sent.fate}")
+        except RunLimitExceededError:
+            play.expect(sent.fate == "over-limit", f"G12: the send of {event} was not {sent.fate}")
+        finally:
+            play.model.withdraw(sent)
+
+    sent = play.model.send(name, event)
+    if patience is None:
+        await send_and_check()
+    else:
+        with ungrouped:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(give_up)
+                await send_and_check()
+                nursery.cancel_scope.cancel()

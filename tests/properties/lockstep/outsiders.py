@@ -8,7 +8,6 @@ import trio
 from m4trix_trio import (
     RunEndedError,
     RunLimitExceededError,
-    RunUnavailableError,
 )
 
 from ..scenarios import TRANSIENT
@@ -34,14 +33,9 @@ async def outsider(play, steps):
                 )
                 return  # the wait may have lasted until the idle timeout
             case "replay", (channel,) if play.handle:
-                try:
-                    async with play.handle.events(channel) as events:
-                        play.replays.append((channel, read := []))
-                        await play.world.read(events, read, replayed=True)
-                except RunUnavailableError:
-                    # A known departure from G13: if its lost end was a run's only durable event, a replay lacks it.
-                    if not play.end_lost or await play.history():
-                        raise
+                async with play.handle.events(channel) as events:
+                    play.replays.append((channel, read := []))
+                    await play.world.read(events, read, replayed=True)
                 return
             case (("sleep" | "steps"), (amount,)):
                 await pause(kind, amount)

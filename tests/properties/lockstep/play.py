@@ -30,7 +30,7 @@ class Play:
         self.running, self.raised = set(), []
         self.streamed, self.replays = [], []
         self.outcome = self.handle = self.lost_from = None
-        self.end_lost = self.writing_end = self.cancelled_in_end_write = False
+        self.end_lost = self.writing_end = False
         self.writes = model.Writes(world.scenario.store_timeout)
         #: False if it was cancelled while it was starting, when the model cannot know how far it got.
         self.exact = True
@@ -120,13 +120,18 @@ class Play:
         else:
             async with plane.stream(payload, **options) as events:
                 let_outsiders_in(events.run)
-                await self.world.read(events, self.streamed, self.plan.reader_pause)
+                try:
+                    await self.world.read(events, self.streamed, self.plan.reader_pause)
+                finally:  # leaving the stream cancels the run
+                    self.writes.share_allowance(trio.current_time())
 
     async def cancel(self):
         for each in self.plan.cancel_after:
             await pause(*each)
         self.exact = self.handle is not None or self.plan.held_by == "execute"
         self.model.end(model.Ending("cancelled"))
-        self.writes.share_allowance(trio.current_time())
-        self.cancelled_in_end_write = self.writing_end
+        if not self.writing_end or self.plan.held_by == "start":
+            self.writes.share_allowance(trio.current_time())
+        elif self.plan.held_by == "execute":
+            self.writes.cancel_holder_in_end_write(trio.current_time())
         (self.handle if self.plan.held_by == "start" and self.handle else self.scope).cancel()

@@ -30,8 +30,8 @@ class WatchedStore(FaultyStore):
                 await trio.sleep(self.ack_latency)
         except BaseException as error:
             self.finish(play, cut_off=isinstance(error, trio.Cancelled))
-            # The allowance may be counted from the start of the attempt that the cancellation found in flight.
-            play.end_lost |= play.cancelled_in_end_write
+            if play.writing_end and play.scope.cancel_called:  # perhaps before the holder has left its stream
+                play.writes.cancel_holder_in_end_write(trio.current_time())
             if play.writes.fail(trio.current_time()):
                 self.given_up.add(events[0].meta)
                 play.write_failed(events)
@@ -57,7 +57,7 @@ class WatchedStore(FaultyStore):
         play.heed_clock()
         late = now - play.writes.deadline
         play.expect(late < ROUNDING, f"G4: a write went on for {late:.3f} s past its deadline")
-        if cut_off and not play.cancelled_in_end_write:
+        if cut_off:
             play.expect(late > -ROUNDING, f"G4: a write was cut off {-late:.3f} s before its deadline")
         if not play.writing_end:
             play.last_busy = now
