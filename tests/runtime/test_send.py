@@ -271,6 +271,21 @@ async def test_a_cycle_through_a_join_lets_the_send_pass(autojump_clock):
     assert await finishes(asker, both, other_part) == Done(7)
 
 
+async def test_an_asker_whose_request_is_at_a_join_waits_for_whoever_leads_to_the_other_part(autojump_clock):
+    """The sender has had no event of the request, so only the join links the two."""
+
+    @on(Start, Token)
+    async def asker(ctx):
+        await ctx.emit_and_await(Ask(), Answer)
+
+    @join(Ask, Note, key=lambda _: None, emits=EVENTS)
+    async def both(ctx, ask, note):
+        ctx.emit(Done(round(trio.current_time())))
+
+    other_part, _ = sending(Token(), Token(), Token(), Note())
+    assert await finishes(asker, both, other_part) == Done(0)
+
+
 async def test_a_cycle_through_the_caps_of_two_runs_lets_a_send_pass(autojump_clock):
     """Each agent holds its only permit in one run, and there sends to the other agent, which is in line for its own."""
 
