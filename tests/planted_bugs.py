@@ -109,7 +109,7 @@ BUGS = {
         "self._deadline = self._clock() + self._allowance",
         "pass",
     ),
-    "a cancellation starts no allowance": (RUNS, "runtime/run/run.py", "self._writer.hurry()", "pass"),
+    "a cancellation starts no allowance": (RUNS, "runtime/run/run.py", "self._writer.share_one_timeout()", "pass"),
     "two run ends": (
         RUNS,
         "runtime/run/run.py",

@@ -109,7 +109,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
             draft = outlet.codec.encode(payload, host.max_event_bytes)
         except EventValidationError as error:
             raise self._refusal(error) from error.__cause__
-        host.publish(outlet, draft)
+        host.emit(outlet, draft)
 
     async def send(self, payload: Emits_contra) -> None:
         """`emit`, but it first waits for room in the event's mailboxes, so that a slow agent holds back a fast one.

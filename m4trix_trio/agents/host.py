@@ -58,7 +58,7 @@ class Host(FoldSource, Protocol):
     """One agent in one run. `Context` has checked the arguments, the thread and the invocation."""
 
     agent: Agent
-    #: For each class that the agent may emit, something with a `codec` that `publish` takes.
+    #: For each class that the agent may emit, something with a `codec` that `emit` takes.
     outlets: Mapping[type, Any]
     memo: Memo | None
     thread: int
@@ -105,7 +105,7 @@ class Host(FoldSource, Protocol):
     def plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> PlannedChild:
         """Check a child run without starting it."""
 
-    def publish(self, outlet: Any, draft: Draft) -> None: ...
+    def emit(self, outlet: Any, draft: Draft) -> None: ...
 
     def send(self, outlet: Any, draft: Draft) -> Awaitable[object] | None:
         """Publish when there is room. Return what to await, if anything."""

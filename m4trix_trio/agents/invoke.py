@@ -106,17 +106,17 @@ class SoloRun:
             raise self._error
         return self._emitted
 
-    def publish(self, spec: EventSpec, draft: Draft) -> None:
+    def emit(self, spec: EventSpec, draft: Draft) -> None:
         self._emitted.append(draft[0])
         self._last_emit = self._record(spec, draft, self._trigger, self.agent.id)
 
     def send(self, spec: EventSpec, draft: Draft) -> Awaitable[None]:
         """There is no mailbox to wait for."""
-        self.publish(spec, draft)
+        self.emit(spec, draft)
         return trio.lowlevel.cancel_shielded_checkpoint()  # noqa: ASYNC105
 
     async def request(self, spec: EventSpec, draft: Draft, expectation: Expectation) -> Envelope[Any]:
-        self.publish(spec, draft)
+        self.emit(spec, draft)
         asked = self._last_emit
         assert asked is not None
         await trio.lowlevel.checkpoint()

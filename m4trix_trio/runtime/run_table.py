@@ -112,7 +112,7 @@ class RunTable:
                 await self._until_empty()
         # Parents go first, since whether a child is handed over depends on them.
         for run in sorted(self.waiting_runs() + self.live_runs(), key=lambda run: run.spec.caller is not None):
-            run.stop(reason)
+            run.hand_over_or_cancel(reason)
         await self._until_empty()
 
     async def _until_empty(self) -> None:

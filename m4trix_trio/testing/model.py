@@ -85,6 +85,8 @@ class Publish:
     fate: Fate = "waiting"
     #: It will never be admitted, but it keeps its place in line until it is withdrawn.
     cancelled: bool = False
+    #: G24: a send goes once others of its cycle have passed the bound twice while it waited.
+    times_overtaken: int = 0
 
 
 @dataclass(eq=False)
@@ -131,8 +133,19 @@ class Run:
             return Publish(event, "ended")
         publish = Publish(event := replace(self._caused_by(agent, event), sender=agent))
         needs_no_room = event.depth > self.network.max_depth or self._answers(event)
-        if needs_no_room or self._has_room(event, self.line) or self._is_in_cycle(event, self.line):
+        if needs_no_room or self._has_room(event, self.line):
             publish.fate = self._admit_and_serve_line(event, agent)
+        elif self._is_in_cycle(event, self.line):
+            awaited = self._waited_for(event, self.line)
+            overtaken = [
+                each
+                for each, ahead in self._waiting()
+                if each.event.sender in awaited and agent in self._waited_for(each.event, ahead)
+            ]
+            publish.fate = self._admit_and_serve_line(event, agent)
+            for each in overtaken:
+                each.times_overtaken += 1
+            self._serve_line()
         else:
             self.line.append(publish)
         return publish
@@ -265,7 +278,9 @@ class Run:
         """G6: the earliest that has room goes. G24: if none has, the earliest send in a cycle does."""
         while True:
             waiting = self._waiting()
-            with_room = [each for each, ahead in waiting if self._has_room(each.event, ahead)]
+            with_room = [
+                each for each, ahead in waiting if each.times_overtaken > 1 or self._has_room(each.event, ahead)
+            ]
             may_go = with_room or [each for each, ahead in waiting if self._is_in_cycle(each.event, ahead)]
             if not may_go:
                 return
@@ -278,10 +293,13 @@ class Run:
 
     def _is_in_cycle(self, event: Event, ahead: list[Publish]) -> bool:
         """G24: whether those who hold up a send are waiting, directly or not, for its sender."""
+        return event.sender in self._waited_for(event, ahead)
+
+    def _waited_for(self, event: Event, ahead: list[Publish]) -> set[str]:
         found = self._holding_up(event, ahead)
         while more := {other for name in found for other in self._awaited_by(name)} - found:
             found |= more
-        return event.sender in found
+        return found
 
     def _holding_up(self, event: Event, ahead: list[Publish]) -> set[str]:
         """The agents with a full mailbox that this event needs, or that one which it is in line behind needs.

@@ -147,7 +147,7 @@ class _Check:
     def is_consumed(self, route: Route) -> bool:
         proxies = (proxy for name in route.channels for proxy in self.wiring.channels[name].proxies)
         is_folded = route.durable and route.name in self.folded
-        return route.acts or is_folded or any(proxy.direction != "inbound" for proxy in proxies)
+        return route.has_consumers or is_folded or any(proxy.direction != "inbound" for proxy in proxies)
 
     def folding(self, binding: Binding) -> Iterator[WiringIssue]:
         agent = binding.agent

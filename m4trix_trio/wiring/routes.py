@@ -18,7 +18,18 @@ Channels = Channel | str | Sequence[Channel | str]
 class Route:
     """One event type on one set of channels, with all that admission asks about it at hand."""
 
-    __slots__ = ("acts", "channels", "codec", "counted", "durable", "hidden", "listeners", "name", "spec", "terminals")
+    __slots__ = (
+        "channels",
+        "codec",
+        "counted",
+        "durable",
+        "has_consumers",
+        "hidden",
+        "listeners",
+        "name",
+        "spec",
+        "terminals",
+    )
 
     def __init__(
         self,
@@ -35,7 +46,8 @@ class Route:
         self.listeners = listeners
         #: The declarations by which it may complete the run.
         self.terminals = terminals
-        self.acts = bool(listeners or terminals)
+        #: Whether it triggers any agent, or may complete the run.
+        self.has_consumers = bool(listeners or terminals)
         self.durable = not spec.transient
         #: Whether it counts toward `max_events`.
         self.counted = self.durable and not spec.reserved

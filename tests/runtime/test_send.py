@@ -398,3 +398,25 @@ async def test_an_invalid_send_fails_the_run(autojump_clock):
 async def test_under_invoke_sends_are_returned_like_emits():
     assert await sending(*works(40))[0].invoke(Start()) == works(40)
     assert await send_in_trio.invoke({}) == await send_in_a_thread.invoke({}) == (None, works(5))
+
+
+async def test_a_producer_does_not_starve_a_consumer_that_sends_back_to_it(autojump_clock):
+    leads, consumed = [], []
+
+    @on(Start, Note)
+    async def producer(ctx):
+        for n in range(200 * isinstance(ctx.payload, Start)):
+            await trio.sleep(1 if n < 5 else 0)  # so the consumer is the first to wait
+            await ctx.send(Work(n))
+            leads.append(n - len(consumed))
+        ctx.complete()
+
+    @on(Work)
+    async def consumer(ctx):
+        await trio.sleep(0.5)
+        await ctx.send(Note())
+        consumed.append(ctx.payload.n)
+
+    async with network_of(producer, consumer).run(capacity=2) as plane:
+        await plane.execute(Start())
+    assert max(leads) < 8

@@ -18,7 +18,8 @@ from ...core.envelope import Envelope
 from ...core.usage import Usage
 from ...wiring.routes import Route
 from ..run.environment import Prepared
-from ..run.hooks import FindChild, RunParts
+from ..run.hooks import FindChild
+from ..run.parts import RunParts
 from ..run.replies import Request
 from .records import Progress, Unfinished
 from .stored import Rerun, StoredRun

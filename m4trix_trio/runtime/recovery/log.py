@@ -15,8 +15,9 @@ from ...wiring.setup import Binding
 from ..run import endings
 from ..run.children import Caller, charge_ancestors
 from ..run.environment import Prepared, RunSpec
-from ..run.hooks import NewSpec, RunParts
+from ..run.hooks import NewSpec
 from ..run.logs import PlainLog, Retry
+from ..run.parts import RunParts
 from ..run.run import LiveRun
 from ..run.state import Phase, RunState
 from . import records
@@ -80,7 +81,7 @@ class RecoveryLog:
     # Writing
 
     @property
-    def has_progress(self) -> bool:
+    def has_unsaved_progress(self) -> bool:
         return bool(self._journal.marks)
 
     def mark_progress(self) -> None:

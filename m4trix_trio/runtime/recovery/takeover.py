@@ -187,7 +187,7 @@ class Recoverer:
         place = stored.record.key, stored.record.run_id
         while other := self._table.find_live(*place) or self._table.find_waiting(*place):
             if other.spec.token == stored.record.claim[0]:
-                other.lose()
+                other.on_takeover()
             await trio.sleep(0.05)
         if not self._table.is_closing:
             self._table.add(run := restore(self._owner, stored))

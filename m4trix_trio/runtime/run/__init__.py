@@ -7,6 +7,7 @@ synchronous, so a run has one order of events whatever the schedule. The numbers
     state         the phases of a run, its counts and its ending
     endings       what each ending says
     environment   what a run is given: by its plane, and by its caller
+    parts         what a run's parts are given in place of the run
     run           the nursery, the path of an event, and the run-end event
     mailbox       an agent's queue, and the task that serves it
     invocation    what an agent's `Context` calls
@@ -15,4 +16,14 @@ synchronous, so a run has one order of events whatever the schedule. The numbers
     writer, logs  storing events before anyone sees them
     replies, readers, children, concurrency, idle
     hooks         where recovery plugs in
+
+The words that come from outside this package:
+
+    plane         a running network, which holds many runs
+    binding       an agent, with the channels that it listens and publishes to
+    route         an event type on some channels, with the bindings that get it and the `ends_on` that it may meet
+    draft         a payload that is validated and encoded, and has no place in a run yet
+    stamp         the part of their meta that the events of one invocation share
+    Pacer         tells a loop that never has to wait when to let other tasks run
+    Alarm         where one task sleeps until it is rung. It can call back from inside that task's cancellation
 """

@@ -4,7 +4,8 @@ What must stay true:
 
 - An event is admitted when none of its mailboxes is full, and nobody who came earlier waits for one of them (G6).
 - That happens inside the very call that makes the room, so nothing can take the room first.
-- A send that waits in a cycle of agents is admitted at once, past the bound (G24).
+- A send that waits in a cycle of agents is admitted at once, past the bound (G24). One that the others of its cycle
+  have overtaken twice is admitted too, or a busy sender could starve the very agent that it is sending to.
 - A waiter that has been cancelled is never admitted.
 """
 
@@ -22,11 +23,10 @@ import trio
 
 from ...core.codec import Draft
 from ...core.envelope import Envelope, Meta
-from ...core.errors import M4trixError
 from ...core.scheduling import Alarm
 from ...wiring.routes import Route
 from ...wiring.setup import Binding
-from .deadlocks import MailboxView, Waiter, reachable
+from .deadlocks import AgentNode, MailboxView, reachable
 from .environment import RunEnvironment
 from .replies import Replies
 from .state import RunState
@@ -39,11 +39,13 @@ _NO_GROUPS: Any = MappingProxyType({})
 
 
 class _Ticket:
-    def __init__(self, route: Route, admit: Callable[[], Any], sender: Waiter | None) -> None:
+    def __init__(self, route: Route, admit: Callable[[], Any], sender: AgentNode | None) -> None:
         self.number = next(_ARRIVALS)
         self.route = route
         self.sender = sender
         self.alarm = Alarm()
+        #: How often another send of a cycle with this one has passed the bound.
+        self.times_overtaken = 0
         self._admit = admit
         self._result: Any = None
 
@@ -55,7 +57,7 @@ class _Ticket:
     def admit(self) -> None:
         try:
             self._result = self._admit()
-        except M4trixError as error:  # a limit, or the run's end
+        except Exception as error:  # a limit, or the run's end. It is the waiter's, not that of whoever made the room
             self._result = error
         self.alarm.ring()
 
@@ -78,7 +80,7 @@ class Line:
         self._env = env
         self._replies = replies
         self._mailboxes = mailboxes
-        self._groups: dict[tuple[Route, Waiter | None], OrderedDict[_Ticket, None]] = _NO_GROUPS
+        self._groups: dict[tuple[Route, AgentNode | None], OrderedDict[_Ticket, None]] = _NO_GROUPS
         self._is_admitting = False
 
     @property
@@ -101,11 +103,15 @@ class Line:
         return self._replies.awaits(envelope) or self._state.check_terminal(envelope, route.terminals) is not None
 
     @trio.lowlevel.enable_ki_protection
-    async def wait(self, route: Route, admit: Callable[[], T], sender: Waiter | None) -> T:
+    async def wait(self, route: Route, admit: Callable[[], T], sender: AgentNode | None) -> T:
         """Have `admit` called when it is this waiter's turn, and return its result."""
         ticket = _Ticket(route, admit, sender)
         if sender is not None and self._is_in_cycle(ticket):
+            overtaken = self._others_in_cycle(ticket)
             result = admit()
+            for other in overtaken:
+                other.times_overtaken += 1
+            self.admit_waiters()
             await trio.lowlevel.cancel_shielded_checkpoint()
             return result
         self._groups = self._groups or {}
@@ -143,7 +149,7 @@ class Line:
             with suppress(trio.RunFinishedError):
                 self._env.token.run_sync_soon(self.admit_waiters, idempotent=True)
 
-    def blockers_of(self, sender: Waiter) -> Iterator[Waiter]:
+    def blockers_of(self, sender: AgentNode) -> Iterator[AgentNode]:
         for ticket in self._firsts():
             if ticket.sender is sender and ticket.is_waiting:
                 yield from self._blockers(ticket)
@@ -153,7 +159,7 @@ class Line:
         if not self._state.is_open:
             return firsts[0]
         for ticket in firsts:
-            if ticket.is_waiting and self.has_room(ticket.route, ticket):
+            if ticket.is_waiting and (ticket.times_overtaken > 1 or self.has_room(ticket.route, ticket)):
                 return ticket
         return next((each for each in firsts if each.sender and each.is_waiting and self._is_in_cycle(each)), None)
 
@@ -169,7 +175,12 @@ class Line:
     def _is_in_cycle(self, ticket: _Ticket) -> bool:
         return ticket.sender in reachable(self._blockers(ticket))
 
-    def _blockers(self, ticket: _Ticket) -> list[Waiter]:
+    def _others_in_cycle(self, newcomer: _Ticket) -> list[_Ticket]:
+        awaited = reachable(self._blockers(newcomer))
+        others = (each for each in self._firsts() if each.sender in awaited and each.is_waiting)
+        return [each for each in others if newcomer.sender in reachable(self._blockers(each))]
+
+    def _blockers(self, ticket: _Ticket) -> list[AgentNode]:
         """The agents whose full mailboxes hold up this waiter, or those whom it is in line behind."""
         needed = dict.fromkeys(ticket.route.listeners)
         for other in reversed(self._firsts()) if self.length else ():

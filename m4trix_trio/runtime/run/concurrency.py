@@ -12,26 +12,26 @@ from contextlib import suppress
 
 import trio
 
-from .deadlocks import Waiter
+from .deadlocks import AgentNode
 
 
 class ConcurrencyCap:
     def __init__(self, permits: float) -> None:
         self._permits = permits
         self._lock = threading.Lock()
-        self._holders: dict[Waiter, None] = {}
-        self._line: OrderedDict[Waiter, tuple[trio.Event, trio.lowlevel.TrioToken]] = OrderedDict()
+        self._holders: dict[AgentNode, None] = {}
+        self._line: OrderedDict[AgentNode, tuple[trio.Event, trio.lowlevel.TrioToken]] = OrderedDict()
 
     @property
     def is_full(self) -> bool:
         return len(self._holders) >= self._permits
 
-    def blockers_of(self, agent: Waiter) -> list[Waiter]:
+    def blockers_of(self, agent: AgentNode) -> list[AgentNode]:
         with self._lock:
             return list(self._holders) if agent in self._line else []
 
     @trio.lowlevel.enable_ki_protection
-    async def acquire(self, agent: Waiter, on_waiting: Callable[[Waiter], None]) -> None:
+    async def acquire(self, agent: AgentNode, on_waiting: Callable[[AgentNode], None]) -> None:
         """Not a checkpoint when a permit is free. Cancelled, it holds no permit."""
         with self._lock:
             if not self.is_full:
@@ -49,7 +49,7 @@ class ConcurrencyCap:
             raise
 
     @trio.lowlevel.enable_ki_protection
-    def release(self, agent: Waiter) -> None:
+    def release(self, agent: AgentNode) -> None:
         with self._lock:
             del self._holders[agent]
             if not self._line:

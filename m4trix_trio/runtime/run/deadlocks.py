@@ -14,10 +14,10 @@ from typing import Any, Protocol
 from ...core.envelope import Envelope
 
 
-class Waiter(Protocol):
+class AgentNode(Protocol):
     """One agent in one run."""
 
-    def blockers(self) -> Iterable["Waiter"]:
+    def blockers(self) -> Iterable["AgentNode"]:
         """Those that it is waiting for."""
 
     def review_sends(self) -> None:
@@ -30,12 +30,12 @@ class MailboxView(Protocol):
     current: Envelope[Any] | None
 
     @property
-    def host(self) -> Waiter: ...
+    def host(self) -> AgentNode: ...
 
     def is_full(self) -> bool: ...
 
 
-def reachable(starts: Iterable[Waiter]) -> dict[Waiter, None]:
+def reachable(starts: Iterable[AgentNode]) -> dict[AgentNode, None]:
     """These agents and all that they wait for, directly or not, in a repeatable order."""
     found = dict.fromkeys(starts)
     pending = list(found)
@@ -54,7 +54,7 @@ class WaitGraph:
         #: An entry for each agent that has a send waiting.
         self.senders: set[object] = set()
 
-    def check(self, waiter: Waiter | None) -> None:
+    def check(self, waiter: AgentNode | None) -> None:
         """The agent has begun to wait for someone new, which may have closed a cycle through another's send."""
         if self.senders and waiter is not None:
             for each in reachable([waiter]):

@@ -1,4 +1,4 @@
-"""What the parts of a run are given, and where recovery plugs in. A run without recovery has none of these hooks."""
+"""Where recovery plugs in. A run without recovery has none of these hooks."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -7,58 +7,17 @@ import msgspec
 
 from ...agents.agent import Logic
 from ...core.codec import Draft
-from ...core.envelope import Envelope, Meta
+from ...core.envelope import Envelope
 from ...core.outcome import Outcome
 from ...core.usage import Usage
-from ...observe.observer import RunTrace
 from ...wiring.routes import Route
 from ...wiring.setup import Binding
-from .backpressure import Line
 from .children import Caller
-from .deadlocks import Waiter
-from .endings import Ending
-from .environment import Prepared, RunEnvironment, RunSpec
-from .idle import IdleTimer, Spawn
+from .environment import Prepared, RunSpec
 from .logs import RunLog
-from .readers import RunReaders
-from .replies import Exchange, Replies, Request
+from .parts import ChildRun, RunParts
+from .replies import Exchange, Request
 from .state import RunState
-from .writer import Writer
-
-
-class ChildRun(Protocol):
-    """A run, as the invocation that waits for it sees it."""
-
-    async def run_as_child(self) -> None: ...
-
-    def result(self) -> Outcome: ...
-
-    def log_failure(self) -> None: ...
-
-    def agents(self) -> list[Waiter]: ...
-
-
-class Admit(Protocol):
-    def __call__(self, route: Route, draft: Draft, stamp: Meta, by: Binding | None, was_sent: bool = False) -> int: ...
-
-
-class RunParts(msgspec.Struct, frozen=True, eq=False):
-    """What a run's mailboxes, invocations and hooks get in place of the run: its other parts, and a few callbacks."""
-
-    env: RunEnvironment
-    spec: RunSpec
-    state: RunState
-    trace: RunTrace | None
-    #: None if the store never waits.
-    writer: Writer | None
-    replies: Replies
-    line: Line
-    readers: RunReaders
-    idle: IdleTimer
-    admit: Admit
-    end: Callable[[Ending, Binding | None], bool]
-    spawn: Spawn
-    new_run: Callable[[RunEnvironment, RunSpec, Prepared], ChildRun]
 
 
 class Restored(msgspec.Struct, frozen=True):
@@ -108,12 +67,12 @@ class Recovery(RunLog, Protocol):
     """The log of a run that another plane can go on with. It stores the run's progress beside its events."""
 
     def attach(self, state: RunState, stop: Callable[[str], None], lose: Callable[[], None]) -> None:
-        """The callbacks are the run's own methods of these names."""
+        """The callbacks are the run's `hand_over_or_cancel` and `on_takeover`."""
 
     def hooks_for(self, binding: Binding, parts: RunParts) -> InvocationHooks: ...
 
     def mark_progress(self) -> object:
-        """Make `has_progress` true, so that the next write has the run's state as it is then."""
+        """Make `has_unsaved_progress` true, so that the next write has the run's state as it is then."""
 
     def close(self) -> None:
         """The run has finished."""

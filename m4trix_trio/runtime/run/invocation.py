@@ -30,9 +30,10 @@ from ...wiring.routes import Route
 from ...wiring.setup import MAIN, Binding
 from . import endings
 from .children import Caller, cap_deadlock, charge_ancestors
-from .deadlocks import Waiter
+from .deadlocks import AgentNode
 from .environment import Prepared, RunSpec
-from .hooks import ChildRun, FindChild, InvocationHooks, RunParts
+from .hooks import FindChild, InvocationHooks
+from .parts import ChildRun, RunParts
 
 
 class InvocationHost:
@@ -142,7 +143,7 @@ class InvocationHost:
 
     # Emitting
 
-    def publish(self, route: Route, draft: Draft) -> None:
+    def emit(self, route: Route, draft: Draft) -> None:
         if self._stamp is None:
             self._stamp = self._new_stamp(self._trigger.stamp.correlation_id, route)
         if self._hooks is None or not self._hooks.is_repeated_emit(route, draft, None):
@@ -312,9 +313,9 @@ class InvocationHost:
 
     # Its node in the wait graph
 
-    def blockers(self) -> list[Waiter]:
+    def blockers(self) -> list[AgentNode]:
         parts = self._parts
-        found: list[Waiter] = []
+        found: list[AgentNode] = []
         if parts.line.length:
             found += parts.line.blockers_of(self)
         if parts.replies.requests:

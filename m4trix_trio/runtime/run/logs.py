@@ -20,7 +20,7 @@ class RunLog(Protocol):
     has_stored: bool
 
     @property
-    def has_progress(self) -> bool:
+    def has_unsaved_progress(self) -> bool:
         """Whether it has something of its own to write, even with no event."""
 
     async def write(self, events: list[StoredEvent], through: int | None, retry: Retry) -> Exception | None:
@@ -30,7 +30,7 @@ class RunLog(Protocol):
 
 
 class PlainLog:
-    has_progress = False
+    has_unsaved_progress = False
 
     def __init__(self, store: Store, key: StoreKey) -> None:
         self.has_stored = False

@@ -9,8 +9,14 @@ A channel alone would give back-pressure to one receiver. The guarantees need th
   Waiting in one channel's `send` could do neither, so publishers wait in the run's `Line` until no mailbox `is_full`.
 - `emit` never waits (G7). When the channel refuses an event, the whole queue moves to an unbounded overflow, and stays
   there until the agent has emptied it.
-- In a full mailbox the oldest transient event gives way (G8), and a channel cannot drop an item from its middle. So
-  the overflow keeps such events apart.
+- A channel cannot drop an item from its middle (G8), so the overflow keeps the droppable events apart.
+
+When the mailbox is full, what becomes of an event depends on how it was published:
+
+    ctx.send                          waits in the `Line`, unless that would be a deadlock (G24)
+    run.publish of a durable event    waits in the same `Line`
+    ctx.emit of a durable event       goes to the overflow
+    any other transient event         replaces the oldest such event in the queue, or else is dropped
 """
 
 from collections import deque
@@ -21,15 +27,15 @@ import trio
 
 from ...core.envelope import Envelope
 from ...core.scheduling import Alarm
-from .hooks import RunParts
 from .invocation import InvocationHost
+from .parts import RunParts
 
 _EMPTY: deque[Envelope[Any]] = deque(maxlen=0)
 
 
 class Mailbox:
-    """A channel costs more than an invocation, so it is opened only when an event has to queue. Until then, a task that
-    runs out of work exits if it is the first, since most agents get one event in a run, and else sleeps on an alarm.
+    """A channel costs more than an invocation, so it is opened only when an event has to queue. Until then, the task
+    exits the first time that it runs out of work, since most agents get one event in a run. Later it sleeps instead.
     """
 
     __slots__ = ("_alarm", "_droppable_overflow", "_has_task", "_is_receiving", "_known_room", "_overflow", "_parts",
@@ -176,7 +182,7 @@ class Mailbox:
                 return
         self._is_receiving = True
         with suppress(trio.EndOfChannel):
-            await self._receiver.receive()
+            await self._receiver.receive()  # the item is not needed, since `put` has set `current`
 
     def _open_channel(self) -> trio.MemorySendChannel[tuple[Envelope[Any], bool]]:
         self._sender, self._receiver = trio.open_memory_channel(self._parts.env.capacity)

@@ -18,7 +18,7 @@ from ...core.events import listed
 from ...core.scheduling import Alarm
 from ...wiring.routes import Route
 from ...wiring.setup import Binding
-from .deadlocks import MailboxView, Waiter
+from .deadlocks import AgentNode, MailboxView
 from .environment import RunEnvironment, RunSpec
 from .state import RunState
 from .writer import Writer
@@ -51,7 +51,7 @@ class Replies:
         #: In a restored run, the requests that are published and that their agent has not yet made again.
         self._unclaimed = unclaimed
 
-    def new_request(self, route: Route, expectation: Expectation, asker: Waiter | None) -> Request:
+    def new_request(self, route: Route, expectation: Expectation, asker: AgentNode | None) -> Request:
         self._count += 1
         deadline = self._env.clock() + expectation.timeout
         return Request(self, f"{self._spec.token}-r{self._count}", route, expectation, asker, deadline)
@@ -72,7 +72,7 @@ class Replies:
         for request in list(self.requests.values()):
             request.settle(self._state.stopped_error(self._spec.id))
 
-    def blockers_of(self, asker: Waiter) -> Iterator[Waiter]:
+    def blockers_of(self, asker: AgentNode) -> Iterator[AgentNode]:
         """An agent waits for those who have yet to finish with an event of its requests.
 
         Once a join has had such an event, the reply may also need any agent that leads to the join's other parts.
@@ -88,7 +88,7 @@ class Replies:
     def raise_not_stored(self) -> NoReturn:
         raise self._state.stopped_error(self._spec.id) from self._state.error
 
-    def is_only_listener(self, route: Route, agent: Waiter | None) -> bool:
+    def is_only_listener(self, route: Route, agent: AgentNode | None) -> bool:
         mailbox = self._mailboxes.get(route.listeners[0])
         return len(route.listeners) == 1 and mailbox is not None and mailbox.host is agent
 
@@ -100,7 +100,13 @@ class Request:
                  "route")  # fmt: skip
 
     def __init__(
-        self, replies: Replies, id: str, route: Route, expectation: Expectation, asker: Waiter | None, deadline: float
+        self,
+        replies: Replies,
+        id: str,
+        route: Route,
+        expectation: Expectation,
+        asker: AgentNode | None,
+        deadline: float,
     ) -> None:
         self.id = id
         self.route = route

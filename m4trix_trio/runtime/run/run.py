@@ -37,14 +37,15 @@ from ...wiring.setup import Binding
 from . import endings
 from .backpressure import Line
 from .children import ancestors
-from .deadlocks import Waiter
+from .deadlocks import AgentNode
 from .endings import Ending
 from .environment import Prepared, RunEnvironment, RunSpec
-from .hooks import Recovery, Restored, RunParts
+from .hooks import Recovery, Restored
 from .idle import IdleTimer
 from .invocation import InvocationHost
 from .logs import FencedLog, PlainLog
 from .mailbox import Mailbox
+from .parts import RunParts
 from .readers import RunReaders
 from .replies import Replies
 from .state import Phase, RunState, Signal
@@ -86,7 +87,7 @@ class LiveRun:
         if isinstance(start, Restored):
             state.restore(start.seq, start.last_name, start.events, start.usage)
         if recovery is not None:
-            recovery.attach(state, self.stop, self.lose)
+            recovery.attach(state, self.hand_over_or_cancel, self.on_takeover)
         self._spawn = self._start_task  # bound once, for all the parts
         self._idle = IdleTimer(spec.limits.idle_timeout, env.clock, self._spawn, self._on_idle_timeout)
 
@@ -114,7 +115,7 @@ class LiveRun:
         """
         self._if_cancelled, has_returned = if_cancelled, False
         try:
-            if self.spec.id is not self.spec.token:
+            if self.spec.id is not self.spec.token:  # the caller chose the id
                 self._refuse_used_id()
             if self.state.is_open:
                 with ungrouped:
@@ -127,7 +128,7 @@ class LiveRun:
                             if self._writer is not None:
                                 await self._writer.wait(self.state.seq)
                         except BaseException:
-                            self.stop(if_cancelled)
+                            self.hand_over_or_cancel(if_cancelled)
                             raise
             has_returned = True
         finally:
@@ -188,7 +189,7 @@ class LiveRun:
                 self._deliver_to_readers(route, envelope)
         if stamp.correlation_id is not None:
             self._replies.offer(route, envelope)
-        if not route.acts or not state.is_open:  # a reader's `where` may have cancelled the run
+        if not route.has_consumers or not state.is_open:  # a reader's `where` may have cancelled the run
             return seq
         if route.terminals and (terminal := state.check_terminal(envelope, route.terminals)):
             self.end(terminal, by)
@@ -268,13 +269,13 @@ class LiveRun:
     def end(self, ending: Ending, by: Binding | None = None) -> bool:
         """Return whether this ending is the first. The agent that completes a run, `by`, may finish its invocation."""
         if ending.is_urgent and self._writer is not None:
-            self._writer.hurry()
+            self._writer.share_one_timeout()
         return self._signal(Signal.END, ending, spared=by if ending.completes else None)
 
     def cancel(self, reason: str) -> None:
         self.end(endings.cancelled(reason))
 
-    def stop(self, reason: str) -> None:
+    def hand_over_or_cancel(self, reason: str) -> None:
         """The run's caller or its plane is going. Hand the run over if it can go on without them, or else cancel it.
 
         A child goes wherever its ancestors go.
@@ -282,19 +283,19 @@ class LiveRun:
         may_go_on = self._may_be_handed_over or any(each.state.is_leaving for each in ancestors(self.spec.caller))
         if self.recovery is not None and may_go_on:
             self._signal(Signal.HAND_OVER)
-        self.cancel(reason)
+        self.cancel(reason)  # if it is leaving, this only limits the time for its writes
 
-    def lose(self) -> None:
+    def on_takeover(self) -> None:
         """The store says that another plane has taken the run."""
         if self._signal(Signal.TAKEOVER):
             self.log("another plane has taken it over, so it stops here")
-        self.cancel("plane-closed")
+        self.cancel("plane-closed")  # as above
 
     def _on_cancellation(self) -> None:
         """The nursery is being cancelled, from outside or by its own deadline, which is `max_duration`."""
         self._is_being_cancelled = True
         if self._env.clock() < self.state.deadline:
-            self.stop(self._if_cancelled)
+            self.hand_over_or_cancel(self._if_cancelled)
         else:
             self.end(endings.max_duration(self.spec.limits.max_duration))
 
@@ -351,7 +352,7 @@ class LiveRun:
             ending = endings.store_error(writer.error) if writer.error else endings.cancelled("plane-closed")
             state.move(Signal.NOTHING_STORED, ending)
         if state.phase in (Phase.LEAVING, Phase.WITHDRAWING):
-            self._release(None)
+            self._clean_up(None)
             return
         route, (payload, data, copier) = self._env.prepare_lifecycle(self._end_payload())
         envelope = Envelope(route.name, payload, data, copier, self.spec.stamp(None), state.seq + 1, time())
@@ -363,17 +364,17 @@ class LiveRun:
                 self.log("its end could not be stored", error)
         finally:
             if state.is_leaving:  # the write found that another plane has it
-                self._release(None)
+                self._clean_up(None)
             else:
                 self._deliver_to_readers(route, envelope)
-                self._release(event)
+                self._clean_up(event)
 
     def _end_payload(self) -> RunEnd:
         """A run that leaves has no ending, and tracers are told of it as cancelled."""
         payload = RunCancelled("handed-over") if self.state.ending is None else self.state.ending.payload
         return payload if self.state.usage is None else msgspec.structs.replace(payload, usage=self.state.usage)
 
-    def _release(self, end_event: StoredEvent | None) -> None:
+    def _clean_up(self, end_event: StoredEvent | None) -> None:
         """Set the outcome, and let go of all else. With no cycle left, nothing waits for the garbage collector."""
         spec, state = self.spec, self.state
         state.move(Signal.FINISH)
@@ -419,7 +420,7 @@ class LiveRun:
         nursery.start_soon(self._run_in_plane, then, name="m4trix run")
 
     async def _run_in_plane(self, then: Callable[[], None] | None) -> None:
-        """A cancelled plane calls `stop` itself on a recoverable run, parents first, so that run is shielded."""
+        """A recoverable run is shielded, since a cancelled plane hands its runs over itself, parents first."""
         try:
             with nullcontext() if self.recovery is None else trio.CancelScope(shield=True):
                 await self.run_to_end("plane-closed")
@@ -488,7 +489,7 @@ class LiveRun:
             self._milestone = trio.Event()
         await self._milestone.wait()
 
-    def agents(self) -> list[Waiter]:
+    def agents(self) -> list[AgentNode]:
         return [mailbox.host for mailbox in list(self._mailboxes.values())]
 
     def count(self) -> tuple[int, int, int, int]:

@@ -28,7 +28,7 @@ from .logs import RunLog
 from .state import RunState
 
 #: The pause before each attempt at a write.
-ATTEMPTS = (0.0, 0.010, 0.020)
+PAUSES = (0.0, 0.010, 0.020)
 #: Other runs share the commit, and wait for all of it.
 MAX_BATCH_EVENTS = 256
 #: Answers of the store, which another attempt would not change.
@@ -59,7 +59,7 @@ class Writer:
         self._waiters = trio.lowlevel.ParkingLot()
         self._shield = ReusedShield()
         self._has_task = False
-        #: Once it is in a hurry: the time left for all further writes, and when that runs out for the one in flight.
+        #: After `share_one_timeout`: the time left for all further writes, and when it runs out for the one in flight.
         self._allowance = self._deadline = math.inf
 
     def report_to(self, trace: RunTrace) -> None:
@@ -95,7 +95,7 @@ class Writer:
         while not is_stored() and self.error is None:
             await self._waiters.park()
 
-    def hurry(self, since: float | None = None) -> None:
+    def share_one_timeout(self, since: float | None = None) -> None:
         """From now on, all writes share one `store_timeout`.
 
         That runs down only during writes, so a slow `finally` does not cost the run its stored end.
@@ -115,12 +115,12 @@ class Writer:
         """Make a call of the store, up to three times. Return the error if it failed for good."""
         self._deadline = self._clock() + self._allowance
         error: Exception | None = timed_out(self._timeout) if self._allowance <= 0 else None
-        for pause in ATTEMPTS:
+        for pause in PAUSES:
             if pause:
                 began = self._clock()
                 with trio.CancelScope(shield=shield):
                     await trio.sleep(pause)
-                self._hurry_if_cancelled(since=began)
+                self._share_timeout_if_cancelled(since=began)
             if (began := self._clock()) >= self._deadline:
                 break
             deadline, succeeded = min(began + self._timeout, self._deadline), False
@@ -135,20 +135,20 @@ class Writer:
                 self._trace.appended(began, ok=succeeded)
             if succeeded or isinstance(error, REFUSALS):
                 break
-            self._hurry_if_cancelled(since=began)
+            self._share_timeout_if_cancelled(since=began)
         self._allowance = self._deadline - self._clock()
         return error
 
-    def _hurry_if_cancelled(self, since: float) -> None:
+    def _share_timeout_if_cancelled(self, since: float) -> None:
         """During `write_end` no task is left to notice a cancellation as it comes, so assume the earliest time (G4)."""
         if trio.current_effective_deadline() == -math.inf:
-            self.hurry(None if self._has_task else since)
+            self.share_one_timeout(None if self._has_task else since)
 
     @trio.lowlevel.enable_ki_protection
     async def _write_all(self) -> None:
         outbox = self._outbox
         try:
-            while outbox or self.log.has_progress:
+            while outbox or self.log.has_unsaved_progress:
                 batch = list(islice(outbox, MAX_BATCH_EVENTS))
                 events = [envelope.to_stored(route.channels) for route, envelope in batch if route.durable]
                 through = batch[-1][1].seq if batch else 0
@@ -189,6 +189,6 @@ class Writer:
     def _fail(self, error: Exception) -> None:
         self.error = error
         self._outbox.clear()
-        self.hurry()
+        self.share_one_timeout()
         self._on_failure(error)
         self._waiters.unpark_all()
