@@ -216,6 +216,10 @@ class CrashLoopError(M4trixError):
     """A run may be what keeps taking its process down, so it was failed instead of recovered."""
 
 
+class RunAbandonedError(M4trixError):
+    """The run's plane stopped, or lost its lease, and the run was not started with `recover=True`."""
+
+
 class ReplyTimeoutError(M4trixError):
     """A request got no reply within `timeout` seconds."""
 

@@ -9,7 +9,14 @@ from .events import declare, spec_of
 from .usage import Usage
 
 FailureKind = Literal[
-    "agent-error", "invalid-emit", "limit-exceeded", "idle-timeout", "max-duration", "store-error", "crash-loop"
+    "agent-error",
+    "invalid-emit",
+    "limit-exceeded",
+    "idle-timeout",
+    "max-duration",
+    "store-error",
+    "crash-loop",
+    "abandoned",
 ]
 
 

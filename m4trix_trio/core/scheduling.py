@@ -1,5 +1,6 @@
 """Small tools for working with Trio's scheduler."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable
 from types import TracebackType
@@ -40,6 +41,22 @@ class Alarm:
         if on_cancel is not None:
             on_cancel()
         return Abort.SUCCEEDED
+
+
+class Wakeup:
+    """Tells one task that there is something to look at, even if that task is busy just then."""
+
+    def __init__(self) -> None:
+        self._event = trio.Event()
+
+    def set(self) -> None:
+        self._event.set()
+
+    async def wait(self, seconds: float = math.inf) -> None:
+        """Return once it has been set since the last wait returned, or after this long."""
+        with trio.move_on_after(seconds):
+            await self._event.wait()
+        self._event = trio.Event()
 
 
 def pacing_clock() -> Callable[[], float]:

@@ -4,7 +4,7 @@ The tasks:
 
     the caller of network.run()                 opening.py
     ├── the link to other planes                remote/     with a transport that relays
-    ├── the lease, and taking over runs         recovery/   with recover=True
+    ├── the lease, turns, and taking over runs  recovery/   on a SQL store
     └── one task for each started run           run/run.py  `execute` and `stream` keep it under their caller
         ├── one for each agent's mailbox        run/mailbox.py
         │   └── a child run, in that same task
@@ -25,7 +25,7 @@ Each module imports only from those below it, and only `opening` imports `remote
     plane            the public `Plane`, and sessions
     bridge           runs in wire form, for proxies
     remote/          reaching the runs of other planes
-    recovery/        runs that outlive their plane
+    recovery/        claims, leases, and runs that outlive their plane
     arrival          from a call of `execute` to a run that may start
     handles/         the public `Run`, wherever the run is
     run_table        a plane's runs, and whose turn it is

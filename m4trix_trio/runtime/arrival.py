@@ -47,7 +47,7 @@ class Starter:
         """
         require_trio()
         await trio.lowlevel.checkpoint_if_cancelled()
-        env, table, recovery, options = self.services.env, self.services.table, self.services.recovery, dict(given)
+        env, table, ownership, options = self.services.env, self.services.table, self.services.ownership, dict(given)
         context_id, run_id = options.pop("context_id", None), options.pop("run_id", None)
         principal, on_busy = options.pop("principal", None), options.pop("on_busy", None)
         if run_id is not None:
@@ -58,18 +58,17 @@ class Starter:
         table.check_open()
 
         spec = RunSpec.new(env.store, context_id, run_id, principal, limits, self.fence, cause)
-        run = LiveRun(env, spec, start, recovery.new_log(spec) if recovery and self.fence is None else None)
+        run = LiveRun(env, spec, start, None if ownership is None else ownership.new_claim(spec))
         try:
             # A run's first write finds a used id. The store is asked beforehand only where that would be too late.
             if run_id is not None:
                 await run.check_id_is_unused(ask_store=(spec.key, run_id) in table.remembered)
                 table.check_open()
             must_wait = run.state.is_open and table.add(run, on_busy)
-            if run_id is not None:
+            if run_id is not None and not (must_wait and ownership):  # joining the store's line finds it too
                 await run.check_id_is_unused(ask_store=must_wait or not start[0].durable)
-            if must_wait and run.state.is_open:
-                async with calling(while_queued, run) if while_queued else nullcontext():
-                    await table.take_turn(run, on_busy)
+            if must_wait:
+                await self._wait_for_turn(run, on_busy, while_queued)
         except BaseException:
             run.cancel("caller-cancelled")
             await run.finish()
@@ -78,6 +77,27 @@ class Starter:
             await run.finish()
             await raise_why_not_started(run)
         return run
+
+    async def _wait_for_turn(self, run: LiveRun, on_busy: OnBusy, while_queued: WhileQueued | None) -> None:
+        """Return when the run is live, or has been stopped while it waited."""
+        table = self.services.table
+        await self._join_line(run, on_busy)
+        if on_busy == "interrupt" and run.state.is_open:
+            table.interrupt_for(run)
+        if run.state.is_open and not table.take_turn(run):
+            async with calling(while_queued, run) if while_queued else nullcontext():
+                while run.state.is_open and not table.take_turn(run):
+                    await run.wait_for_turn()
+                    await self._join_line(run, "queue")  # in case it has lost its place
+
+    async def _join_line(self, run: LiveRun, on_busy: OnBusy) -> None:
+        """On a SQL store. A context is not busy for a run whose plane has died, unless that run can go on."""
+        ownership = self.services.ownership
+        while ownership and run.claim and not run.claim.is_in_line and run.state.is_open:
+            busy = await run.join_line(on_busy)
+            await trio.lowlevel.checkpoint_if_cancelled()
+            if busy is not None and not await ownership.clear_dead_from_line(run.spec.key):
+                raise busy
 
 
 @asynccontextmanager

@@ -261,7 +261,7 @@ class Bridge:
         return waiting is not None
 
     async def cancel(self, run: Run, reason: str) -> None:
-        """`Run.cancel`, but it returns once the run's plane has it, and raises if no plane does."""
+        """`Run.cancel`, but it returns once a SQL store has it, or else the run's plane. It raises if neither does."""
         await cancel_and_confirm(run, checks.encodable(reason))
 
     async def publish(self, run: Run, data: object) -> None:

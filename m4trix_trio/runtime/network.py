@@ -149,8 +149,8 @@ class AgentNetwork:
         `capacity` is the size of each mailbox. The store, the transport and the limits override the network's.
         Given what `open_sqlite_store` and its like return, the plane opens that and closes it.
 
-        With `recover`, the plane finishes the network's runs whose owner is gone, which repeats the side effects of
-        interrupted invocations. Its own runs may be taken once it has not been heard from for `lease` seconds.
+        On a SQL store, its runs may be taken once it has not been heard from for `lease` seconds, and then fail as
+        `abandoned`. With `recover` they go on instead, in any plane of the network that has `recover` too.
         """
         options = self._options
         plane_limits = options.limits.override(limits)
@@ -177,7 +177,7 @@ class AgentNetwork:
         transport_block = _block_of(transport, "publish", usable_transport)
 
         blocks = store_block, transport_block
-        return open_plane(self._shared, *blocks, plane_resources, capacity, plane_limits, lease if recover else None)
+        return open_plane(self._shared, *blocks, plane_resources, capacity, plane_limits, lease, recover)
 
     def validate(self) -> WiringReport:
         """Run the wiring check, less the warnings that the network ignores."""

@@ -18,6 +18,7 @@ from ..folds.cache import FoldCache
 from ..observe.log import Log
 from ..observe.observer import Observer
 from ..stores import Store
+from ..stores.ledger import usable_ledger
 from ..stores.memory import never_waits
 from ..transports import Relay, Transport
 from ..wiring.routes import Routes
@@ -53,11 +54,11 @@ async def open_plane(
     resources: Resources,
     capacity: float,
     limits: Limits,
-    lease: float | None,
+    lease: float,
+    recover: bool,
 ) -> AsyncIterator[Plane]:
-    """With a `lease`, it recovers runs."""
     await checkpoint()
-    options, routes, table, link, recovery = shared.options, shared.routes.fork(), RunTable(), None, None
+    options, routes, table, link, ownership = shared.options, shared.routes.fork(), RunTable(), None, None
     is_observed = options.tracers or options.on_metric is not None
     observer = Observer(options.name, options.tracers, options.on_metric, options.log) if is_observed else None
     async with store_block as store, transport_block as transport:
@@ -91,23 +92,25 @@ async def open_plane(
                     link = Link(transport, name, plane_id, partial(answerer, env, table), options.log)
                     nursery.start_soon(link.serve, name="m4trix link")
                 try:
-                    if lease is not None:
-                        from .recovery.takeover import Recoverer  # few programs need it, and it costs import time
+                    if (ledger := usable_ledger(store, recover=recover)) and (recover or not ledger.is_read_only):
+                        from .recovery.ownership import Ownership  # many programs do without, and it costs import time
 
-                        recovery = Recoverer(env, table, nursery, name, plane_id, lease)
-                        await recovery.start()
-                    others = None if link is None else Client(link, env, recovery is not None)
+                        ownership = Ownership(env, table, nursery, ledger, (name, plane_id), lease, recover)
+                        await ownership.start()
+                    others = None if link is None else Client(link, env, ownership is not None)
                     with ungrouped:
                         async with trio.open_nursery() as errands:
-                            services = Services(env, table, others, recovery, partial(_start_errand, errands, env.log))
+                            services = Services(env, table, others, ownership, partial(_start_errand, errands, env.log))
                             yield Plane(Starter(services, nursery, limits, options.on_busy), subscriptions)
+                            if ownership is not None:
+                                await ownership.catch_up()
                             await table.close(math.inf, "plane-closed")
                 finally:
                     with trio.CancelScope(shield=True):
                         await table.close(0, "plane-closed")
                     subscriptions.close()
-                    if recovery is not None:
-                        await recovery.close()
+                    if ownership is not None:
+                        await ownership.close()
                     if link is not None:
                         link.close()
 

@@ -193,7 +193,7 @@ class Plane:
                 raise SessionExistsError(f'Context {context_id!r} has events already. Open it with mode="resume".')
             if mode == "resume" and head is None:
                 raise UnknownSessionError(f'Context {context_id!r} has no events. Check the id, or use mode="create".')
-            fenced = Plane(attrs.evolve(self._starter, fence=Fence(key, head)), self._subscriptions)
+            fenced = Plane(attrs.evolve(self._starter, fence=Fence(self.store, key, head)), self._subscriptions)
             with Session(fenced, context_id, principal)._opened() as session:
                 yield session
         finally:
@@ -214,8 +214,8 @@ class Plane:
         await trio.lowlevel.checkpoint_if_cancelled()
         await self._services.table.close(timeout, "drained")
         self._subscriptions.close()
-        if self._services.recovery is not None:
-            await self._services.recovery.close()
+        if self._services.ownership is not None:
+            await self._services.ownership.close()
         await trio.lowlevel.cancel_shielded_checkpoint()
 
     def statistics(self) -> PlaneStatistics:

@@ -1,20 +1,21 @@
 """A plane's runs by context, and whose turn it is (G3).
 
 A run is listed from its arrival until its end is written. It is `waiting` while it stands in line, and `live` after
-that. Only the first in line can be next, so each end wakes one waiter.
+that. Only the first in line can be next, so each end wakes one waiter. On a SQL store the line that counts is the
+store's, which has the runs of all planes (G25).
 """
 
 from collections import OrderedDict
-from collections.abc import MutableMapping
+from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
 import trio
 
-from ..core.errors import ContextBusyError, PlaneClosedError
+from ..core.errors import PlaneClosedError
 from ..core.outcome import Outcome
 from ..core.tracebacks import clear_locals
 from ..stores import StoreKey
-from ..stores.interface import duplicate_run
+from ..stores.interface import context_busy, duplicate_run
 from .options import OnBusy
 from .run.run import LiveRun
 
@@ -30,6 +31,24 @@ class RunTable:
         self.remembered: OrderedDict[tuple[StoreKey, str], Outcome] = OrderedDict()
         self.is_closing = False
         self.dropped_events = 0
+        self._on_turn_free: Callable[[], None] | None = None
+        self._before_stopping: Callable[[str], Awaitable[None]] | None = None
+
+    def notify(self, on_turn_free: Callable[[], None], before_stopping: Callable[[str], Awaitable[None]]) -> None:
+        """Call these when a context that has waiters is no longer busy here, and when a closing plane's time is up."""
+        self._on_turn_free, self._before_stopping = on_turn_free, before_stopping
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._live and not self._waiting
+
+    @property
+    def has_lines(self) -> bool:
+        return bool(self._waiting)
+
+    def first_waiters(self) -> list[tuple[StoreKey, LiveRun]]:
+        """Those of the contexts that have no live run here."""
+        return [(key, next(iter(line.values()))) for key, line in self._waiting.items() if key not in self._live]
 
     def live_runs(self) -> list[LiveRun]:
         return [run for runs in self._live.values() for run in runs.values()]
@@ -57,35 +76,35 @@ class RunTable:
     def add(self, run: LiveRun, on_busy: OnBusy = "parallel") -> bool:
         """List a new run, and return whether it must `take_turn` first."""
         key, run_id = run.spec.key, run.spec.id
-        if key in self._live or key in self._waiting:
+        if is_busy := key in self._live or key in self._waiting:
             if self.find_live(key, run_id) or self.find_waiting(key, run_id):
                 raise duplicate_run(key, run_id)
             if on_busy == "reject":
-                raise ContextBusyError(
-                    f'Context {key.context_id!r} has a live run. Try again when it ends, or use on_busy="queue".'
-                )
-            if on_busy != "parallel":
-                self._waiting.setdefault(key, OrderedDict())[run_id] = run
-                return True
+                raise context_busy(key)
+        if on_busy != "parallel" and (is_busy or run.claim is not None):
+            self._waiting.setdefault(key, OrderedDict())[run_id] = run
+            return True
         self._live.setdefault(key, {})[run_id] = run
         return False
 
-    async def take_turn(self, run: LiveRun, on_busy: OnBusy) -> None:
-        """Return when the run is live, or has been stopped while it waited."""
+    def interrupt_for(self, run: LiveRun) -> None:
+        """Cancel the runs of this plane that are ahead of this one."""
+        line = self._waiting[key := run.spec.key]
+        while (ahead := next(iter(line.values()))) is not run:
+            ahead.cancel("interrupted")
+            del line[ahead.spec.id]
+        for other in list(self._live.get(key, {}).values()):
+            other.cancel("interrupted")
+
+    def take_turn(self, run: LiveRun) -> bool:
+        """Make a waiting run live if its turn has come, and return whether it has."""
         key = run.spec.key
-        if on_busy == "interrupt" and run.state.is_open:
-            line = self._waiting[key]
-            while (ahead := next(iter(line.values()))) is not run:
-                ahead.cancel("interrupted")
-                del line[ahead.spec.id]
-            for other in list(self._live.get(key, {}).values()):
-                other.cancel("interrupted")
-        while run.state.is_open:
-            if key not in self._live and next(iter(self._waiting[key].values())) is run:
-                self._live[key] = {run.spec.id: run}
-                _unlist(self._waiting, run)
-                return
-            await run.wait_for_turn()
+        is_first = next(iter(self._waiting[key].values())) is run if run.claim is None else run.claim.has_turn
+        if is_first and key not in self._live:
+            self._live[key] = {run.spec.id: run}
+            _unlist(self._waiting, run)
+            return True
+        return False
 
     def remove(self, run: LiveRun) -> None:
         """The run has finished."""
@@ -95,13 +114,15 @@ class RunTable:
             _unlist(self._waiting, run)
             if key in self._waiting and key not in self._live:
                 next(iter(self._waiting[key].values())).give_turn()
+                if self._on_turn_free is not None:
+                    self._on_turn_free()
         if outcome is not None and outcome.end_event is not None:
             if outcome.error is not None:
                 clear_locals(outcome.error)
             self.remembered[key, run.spec.id] = outcome
             if len(self.remembered) > REMEMBERED_RUNS:
                 self.remembered.popitem(last=False)
-        if self.is_closing and not self._live and not self._waiting:
+        if self.is_closing and self.is_empty:
             self._emptied.unpark_all()
 
     async def close(self, timeout: float, reason: str) -> None:
@@ -110,13 +131,18 @@ class RunTable:
         if timeout:
             with trio.move_on_after(timeout):
                 await self._until_empty()
-        # Parents go first, since whether a child is handed over depends on them.
-        for run in sorted(self.waiting_runs() + self.live_runs(), key=lambda run: run.spec.caller is not None):
-            run.hand_over_or_cancel(reason)
+        if self._before_stopping is not None:
+            await self._before_stopping(reason)
+        self.stop(self.waiting_runs() + self.live_runs(), reason)
         await self._until_empty()
 
+    def stop(self, runs: list[LiveRun], reason: str) -> None:
+        """Parents go first, since whether a child is handed over depends on them."""
+        for run in sorted(runs, key=lambda run: run.spec.caller is not None):
+            run.hand_over_or_cancel(reason)
+
     async def _until_empty(self) -> None:
-        while self._live or self._waiting:
+        while not self.is_empty:
             await self._emptied.park()
 
 

@@ -9,7 +9,7 @@ import attrs
 
 from ..core import checks
 from ..core.envelope import StoredEvent, new_id
-from ..core.errors import ArgumentError, DuplicateRunError, FencedError, StoreTimeoutError
+from ..core.errors import ArgumentError, ContextBusyError, DuplicateRunError, FencedError, StoreTimeoutError
 from ..core.principal import Principal, checked_principal
 
 if TYPE_CHECKING:
@@ -41,6 +41,11 @@ class StoreKey(NamedTuple):
     def of(cls, context_id: str, principal: Principal | None = None) -> Self:
         """The key under which runs of this context and principal are stored."""
         return cls(cls.namespace_of(principal), checks.identifier("context_id", context_id))
+
+    @property
+    def principal_id(self) -> str | None:
+        """None for an anonymous context."""
+        return self.namespace.removeprefix("principal:") if self.namespace.startswith("principal:") else None
 
     @staticmethod
     def namespace_of(principal: Principal | None) -> str:
@@ -85,7 +90,7 @@ class ContextHold(Protocol):
 class Store(ABC):
     """A log of events for each key. Its owner opens and closes it; a network only uses it."""
 
-    #: What `recover=True` needs. A store that wraps another passes this on.
+    #: What planes need to share runs, and to recover them. A store that wraps another passes this on.
     ledger: "Ledger | None" = None
 
     @abstractmethod
@@ -204,6 +209,12 @@ def timed_out(seconds: float) -> StoreTimeoutError:
 
 def fenced(key: StoreKey) -> FencedError:
     return FencedError(f"Another writer has changed context {key.context_id!r}. Read it again before you write.")
+
+
+def context_busy(key: StoreKey) -> ContextBusyError:
+    return ContextBusyError(
+        f'Context {key.context_id!r} has a live run. Try again when it ends, or use on_busy="queue".'
+    )
 
 
 def duplicate_run(key: StoreKey, run_id: str) -> DuplicateRunError:

@@ -1,72 +1,172 @@
-"""What recovery asks of a store: a record of each unfinished run, and a lease for each plane. None of it is history.
+"""What planes ask of a store in order to share its runs. None of it is history.
 
-A run is known here by its token, with which its events' ids begin. A run that no agent started is a family with all
-its descendants, named by its own token. A family has one owner, and is taken whole.
+Each unfinished run has a claim, which says who owns it and where it stands in its context's line. Each plane that
+writes has a lease. A claim is known by its run's token, with which the ids of the run's events begin. A run that no
+agent started forms a family with all its descendants, named by its own token. A family has one owner, and moves whole.
 """
 
-from collections.abc import Collection, Sequence
-from typing import Protocol
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
 from ..core.envelope import StoredEvent
-from .interface import StoreKey
+from ..core.errors import FencedError, M4trixError
+from .interface import ANY, AnyHead, StoreKey
+from .run_info import RunSummary
 
-#: A run's token and its fence, which rises each time that the run is taken.
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: A run's token and its fencing token, which rises each time that the run is taken.
 Claim = tuple[str, int]
+#: The owner of a run that is free to be taken.
+NOBODY = ""
+
+
+class ClaimLostError(FencedError):
+    """The writer no longer owns the run."""
+
+
+class CancelledInStoreError(M4trixError):
+    """The write would end a run whose cancellation was stored first. Its text is the reason."""
 
 
 class Opening(msgspec.Struct, frozen=True, gc=False):
-    """What a run's first write adds. A child is refused unless its parent's claim still holds."""
+    """What makes a claim. A child is refused unless its parent's claim still holds."""
 
     network: str
     family: str
     owner: str
     parent: Claim | None
-    charter: bytes
+    is_recoverable: bool
+    #: What is fixed when the run starts.
+    start: bytes
+    #: Any but "parallel" puts the run at the end of its context's line.
+    on_busy: str = "parallel"
 
 
 class Entry(msgspec.Struct, frozen=True, gc=False):
-    """What a write says of its run. With no `progress`, the run has ended and its record goes."""
+    """What a write says of its run. With no `progress`, the run is over and its claim goes."""
 
     claim: Claim
+    run_id: str
     progress: bytes | None
     opening: Opening | None = None
+    #: The run's row, if that is new or has changed.
+    summary: RunSummary | None = None
+    #: Whether the run has its ending. From then on it cannot be cancelled.
+    is_decided: bool = False
+    #: Whether to refuse the write if a cancellation is stored.
+    unless_cancelled: bool = False
 
 
 class Record(msgspec.Struct, frozen=True, gc=False):
+    """A claim that has just been taken."""
+
     claim: Claim
     family: str
     key: StoreKey
     run_id: str
+    network: str
+    is_recoverable: bool
     #: How often it was taken from an owner that had not let it go.
     deaths: int
-    charter: bytes | str
+    #: The reason, if a cancellation is stored.
+    cancel: str | None
+    start: bytes | str
     progress: bytes | str
+    #: False for a run that was only standing in line.
+    has_events: bool
+
+
+class Standing(msgspec.Struct, frozen=True, gc=False):
+    """A claim as anyone may see it."""
+
+    key: StoreKey
+    token: str
+    family: str
+    run_id: str
+    network: str
+    owner: str
+    is_recoverable: bool
+    is_cancelled: bool
+    #: The seconds left of its owner's lease. 0 if it has no living owner.
+    lease_left: float
+    #: Whether a recovering plane of its network has a lease.
+    can_be_taken: bool
 
 
 class Ledger(Protocol):
     """A store's `ledger`. Every call can be repeated."""
 
-    async def append(self, key: StoreKey, events: Sequence[StoredEvent], entry: Entry) -> None:
-        """Write the events, if any, and the entry in one transaction. Raise `FencedError` if the claim is stale."""
+    is_read_only: bool
+    #: How often a plane should look for what other planes have stored for it.
+    poll_seconds: float
 
-    async def renew(self, plane: str, network: str, seconds: float) -> bool:
+    async def append(
+        self, key: StoreKey, events: Sequence[StoredEvent], entry: Entry, expected_head: str | AnyHead | None = ANY
+    ) -> str:
+        """Write the events, if any, and the entry in one transaction, as `Store.append` would.
+
+        Raises `ClaimLostError` if the claim is stale, and `CancelledInStoreError`.
+        """
+
+    async def join_line(self, key: StoreKey, entry: Entry) -> bool:
+        """Make the claim of a run that has no event yet, and return whether it has its context's turn.
+
+        "reject" raises `ContextBusyError` instead of waiting, and "interrupt" cancels all who are ahead.
+        """
+
+    async def firsts_in_line(self, keys: Collection[StoreKey]) -> dict[StoreKey, Standing]:
+        """The run that has each context's turn, if any has."""
+
+    async def standing(self, key: StoreKey, run_id: str) -> Standing | None:
+        """None unless the run is unfinished."""
+
+    async def cancel(self, key: StoreKey, run_id: str, reason: str) -> Standing | None:
+        """Store a cancellation, unless the run has its ending already."""
+
+    async def cancellations(self, plane: str) -> list[tuple[StoreKey, str, str, str]]:
+        """The key, run id, token and reason of each of the plane's runs that is to be cancelled."""
+
+    async def renew(self, plane: str, network: str, seconds: float, recovers: bool) -> bool:
         """Make the plane's lease last this long from now. Return False if it had run out."""
 
-    async def abandoned(self, plane: str, network: str) -> list[str]:
-        """The families of the network that have no owner, or another whose lease has run out."""
+    async def release_dead(self, plane: str, network: str, recoverable_too: bool) -> None:
+        """Free the network's runs whose owner is another plane with no lease. That counts as a death."""
+
+    async def available(self, plane: str, network: str, recoverable_too: bool, limit: int) -> list[str]:
+        """Some families that have no owner, and that this plane has not refused."""
 
     async def take(self, plane: str, families: Collection[str]) -> list[Record]:
-        """Raise the fences of those that are still abandoned, or are the plane's own, and return their runs."""
+        """Raise the fencing tokens of those that have no owner or are the plane's own, and return their runs."""
 
     async def histories(self, tokens: Collection[str]) -> dict[str, list[bytes | str]]:
         """The JSON of each run's events, in order."""
 
     async def owned(self, plane: str, network: str) -> set[Claim]: ...
 
-    async def release(self, plane: str, network: str, families: Collection[Claim] | None) -> None:
-        """Let go of the families of these claims, or with None of all, and of the lease too."""
+    async def release(self, plane: str, families: Collection[Claim]) -> None:
+        """Let go of the families of these roots."""
 
-    async def prospect(self, network: str, token: str) -> tuple[str, float] | None:
-        """An unfinished run's family, and the seconds left of its owner's lease."""
+    async def refuse(self, plane: str, family: str, reason: str) -> None:
+        """Let go of a family that this plane cannot run, and note why in its rows."""
+
+    async def hand_over(self, plane: str, network: str, keep: Collection[str]) -> None:
+        """Let go of all the plane's recoverable families but these, in a few statements."""
+
+    async def leave(self, plane: str, network: str) -> None:
+        """Let go of all the plane's runs, and of its lease."""
+
+
+def same_as_ledger(append: F) -> F:
+    """Marks a store's `append` as one that does nothing that its ledger's `append` does not."""
+    append.is_same_as_ledger = True  # type: ignore[attr-defined]
+    return append
+
+
+def usable_ledger(store: object, *, recover: bool) -> Ledger | None:
+    """Unless the user asks for recovery, a subclass's or a wrapper's own `append` is never bypassed."""
+    ledger: Ledger | None = getattr(store, "ledger", None)
+    is_same = getattr(getattr(store, "append", None), "is_same_as_ledger", False)
+    return ledger if recover or is_same else None

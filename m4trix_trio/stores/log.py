@@ -56,8 +56,8 @@ class ContextLog(ABC):
         elif self.extend(events):
             return self._cursor(self.size - 1)
         # Whatever else is wrong with it, a batch that is stored already succeeds.
-        if (position := self.position_of(events[-1].meta.event_id)) is not None:
-            return self._cursor(position)
+        if (cursor := self.cursor_of(events[-1].event_id)) is not None:
+            return cursor
         raise refusal or ArgumentError("Part of this batch is stored already. Repeat a batch whole, or not at all.")
 
     def page(self, limit: int | None, before: str | None, after: str | None, names: Sequence[str] | None) -> EventPage:
@@ -77,6 +77,9 @@ class ContextLog(ABC):
             return EventPage([], reset=reset)
         cursor = self._cursor(found[0][0]) if older else None
         return EventPage([event for _, event in found], cursor, self._cursor(found[-1][0]), reset)
+
+    def cursor_of(self, event_id: str) -> str | None:
+        return None if (position := self.position_of(event_id)) is None else self._cursor(position)
 
     def _cursor(self, position: int) -> str:
         return f"{self.generation}:{position}"

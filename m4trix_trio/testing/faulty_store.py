@@ -12,7 +12,7 @@ from ..core.envelope import StoredEvent
 from ..core.errors import M4trixError
 from ..stores import ANY, AnyHead, ContextHold, EventPage, MemoryStore, Store, StoreKey
 from ..stores.interface import PAGE_EVENTS, checked_store
-from ..stores.ledger import Ledger
+from ..stores.ledger import Ledger, same_as_ledger
 from ..stores.run_pages import read_run_page
 
 T = TypeVar("T")
@@ -53,6 +53,7 @@ class FaultyStore(Store):
         if (ledger := getattr(self.inner, "ledger", None)) is not None:
             self.ledger = cast("Ledger", _FaultyLedger(self, ledger))
 
+    @same_as_ledger
     async def append(
         self,
         key: StoreKey,
@@ -126,6 +127,7 @@ class _FaultyLedger:
     def __init__(self, store: FaultyStore, inner: Ledger) -> None:
         self._store = store
         self._inner = inner
+        self.is_read_only, self.poll_seconds = inner.is_read_only, inner.poll_seconds
 
     def __getattr__(self, name: str) -> object:
         return partial(self._store._write, getattr(self._inner, name))

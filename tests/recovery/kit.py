@@ -22,7 +22,7 @@ class Disk(sqlite._Connection):
         return append_all(self, [work])[0] if isinstance(work, Append) else work(self)
 
     def unfinished(self):
-        return self.execute("SELECT count(*) FROM runs")[0][0]
+        return self.execute("SELECT count(*) FROM claims")[0][0]
 
 
 @contextmanager
@@ -70,8 +70,8 @@ class Process:
             raise ConnectionError("out of reach")
 
     @asynccontextmanager
-    async def running(self, network, **options):
-        async with network.run(store=self.store, recover=True, **options) as plane:
+    async def running(self, network, recover=True, **options):
+        async with network.run(store=self.store, recover=recover, **options) as plane:
             yield plane
 
 

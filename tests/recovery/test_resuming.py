@@ -324,12 +324,8 @@ async def test_recovery_needs_a_name_a_sql_store_and_claims_that_can_be_stored(a
         assert plane.statistics().active_runs == 0
 
 
-async def test_without_recovery_nothing_is_recorded_and_deleting_a_context_deletes_its_record(autojump_clock, disk):
+async def test_deleting_a_context_deletes_its_claims(autojump_clock, disk):
     network, store = named(on(Start)(hang_once)), Process(disk).store
-    async with network.run(store=store) as plane:
-        await plane.start(Start())
-        assert disk.unfinished() == 0
-        await plane.drain(0)
     await crash(disk, network, Start())
     assert disk.unfinished() == 1
     await store.delete_context(StoreKey.of("chat"))

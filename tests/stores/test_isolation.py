@@ -20,7 +20,7 @@ async def test_a_lease_waits_for_no_reader(db):
         await trio.testing.wait_all_tasks_blocked()
         try:
             with trio.fail_after(30):
-                assert [await store.ledger.renew("plane", "net", 60) for _ in range(2)] == [False, True]
+                assert [await store.ledger.renew("plane", "net", 60, False) for _ in range(2)] == [False, True]
                 assert await store.ledger.owned("plane", "net") == set()
         finally:
             finish.set()

@@ -44,7 +44,7 @@ async def test_two_schemas_share_a_poolers_sessions_and_leave_nothing_in_them(ds
             for count in range(1, 21):
                 await store.append(KEY, [new_event(payload=schema)])
                 assert await payloads(store) == [schema] * count
-                assert await store.ledger.renew("plane", "net", 60) == (count > 1)
+                assert await store.ledger.renew("plane", "net", 60, False) == (count > 1)
 
     with needs_server(PgBouncer)(postgres, sessions) as pooler:
         pooled = pooler.instead_of(dsn)

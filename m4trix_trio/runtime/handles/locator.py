@@ -1,19 +1,19 @@
 """Where a run is, and one way to reach it wherever that is.
 
-No record says which plane has a run, so none can be out of date: all planes are asked. History is read between the
+All planes are asked for a run, since what the store says of its owner may be out of date. History is read between the
 askings, since the run may end meanwhile.
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import attrs
 import trio
 
 from ...agents.host import Expectation
 from ...core.codec import Draft
-from ...core.envelope import Envelope, StoredEvent, token_of
+from ...core.envelope import Envelope, StoredEvent
 from ...core.errors import RunUnavailableError, UnknownRunError
 from ...core.lifecycle import RUN_END_NAMES
 from ...core.outcome import Outcome
@@ -22,7 +22,7 @@ from ...stores.run_pages import read_run_page
 from ...wiring.routes import Route
 from ..run.endings import ended_error, left_error
 from ..run.environment import RunEnvironment, RunSpec
-from ..run.hooks import Recovery
+from ..run.hooks import RunClaim
 from ..run.readers import Reader
 from ..run.run import LiveRun
 from ..run_table import RunTable
@@ -133,11 +133,28 @@ class OtherPlanes(Protocol):
     ) -> AbstractContextManager[Search]: ...
 
 
-class PlaneRecovery(Protocol):
-    def new_log(self, spec: RunSpec) -> Recovery: ...
+class Prospect(NamedTuple):
+    """What the store says of an unfinished run that is not here, if it is going on or will."""
 
-    async def seconds_until_takeover(self, token: str) -> float | None:
-        """How long until a run can be taken from its owner, or None if it never will be."""
+    #: The seconds left of its owner's lease, or 0 if it has no living owner.
+    lease_left: float
+    #: Whether a caller should wait for this plane to take it once that has run out.
+    may_come_here: bool
+
+
+class PlaneOwnership(Protocol):
+    """A plane's part in a store that it may share with others."""
+
+    def new_claim(self, spec: RunSpec) -> RunClaim: ...
+
+    async def prospect(self, key: StoreKey, run_id: str) -> Prospect | None:
+        """If the run's owner is gone, this also takes the run."""
+
+    async def cancel(self, key: StoreKey, run_id: str, reason: str) -> bool:
+        """Store a cancellation, and return True. Return False if the store has no such unfinished run."""
+
+    async def clear_dead_from_line(self, key: StoreKey) -> bool:
+        """Take the run that has the context's turn if its owner is gone. Return whether the line may have changed."""
 
     async def close(self) -> None: ...
 
@@ -149,7 +166,7 @@ class Services:
     env: RunEnvironment
     table: RunTable
     others: OtherPlanes | None
-    recovery: PlaneRecovery | None
+    ownership: PlaneOwnership | None
     #: Runs a synchronous call's work, which is described in the second argument. The plane waits for it as it closes.
     start_errand: Callable[[Callable[[], Awaitable[None]], str], None]
 
@@ -169,8 +186,8 @@ class Locator:
         return None if self.known is None else self.known.outcome
 
     def check_reachable(self) -> None:
-        """Without a transport or recovery, a run that is not known here cannot be written to."""
-        if self.known is None and self.services.others is None and self.services.recovery is None:
+        """Without a transport or a SQL store, a run that is not known here cannot be written to."""
+        if self.known is None and self.services.others is None and self.services.ownership is None:
             raise self._unavailable() if self._is_stored else self._unknown()
 
     async def look_here(self) -> bool:
@@ -189,12 +206,12 @@ class Locator:
         return page[0] if page else None
 
     async def find(self, *, patient: bool = False, again: bool = False) -> RunAccess:
-        """A recovering plane first waits out the owner's lease, and if it is `patient`, for as long as the run is
-        unfinished. If it looks `again`, it asks only briefly.
+        """A recovering plane first waits out the owner's lease. On a SQL store, a `patient` caller waits for as long
+        as the run is unfinished. If it looks `again`, it asks only briefly.
         """
         if self.known is not None:
             return self.known
-        others, recovery, is_first = self.services.others, self.services.recovery, True
+        others, ownership, is_first = self.services.others, self.services.ownership, True
         patience = 0 if others is None else others.patience(again=again)
         deadline = trio.current_time() + patience
         with nullcontext() if others is None else others.search(self.key, self.id, self._learn) as search:
@@ -207,15 +224,25 @@ class Locator:
                     return found
                 if last is None:
                     raise self._unknown()
-                left = await recovery.seconds_until_takeover(token_of(last.event_id)) if recovery else None
-                # With no record left it has just ended, or never had one. One more round tells which.
-                if recovery and (is_first or left == 0 or (patient and left)):
-                    deadline = max(deadline, trio.current_time() + (left or 0) + patience + 4 * ROUND_SECONDS)
+                prospect = await ownership.prospect(self.key, self.id) if ownership else None
+                if prospect and (patient or (prospect.may_come_here and (is_first or not prospect.lease_left))):
+                    deadline = trio.current_time() + prospect.lease_left + patience + 4 * ROUND_SECONDS
+                elif ownership and not prospect and is_first:  # it may have just ended, and one more round tells
+                    pass
                 elif trio.current_time() >= deadline:
                     raise (search and search.transport_error()) or self._unavailable()
                 is_first = False
                 if search is None:
                     await trio.sleep(ROUND_SECONDS)
+
+    async def cancel(self, reason: str) -> None:
+        """Return once the cancellation is stored, or on a store without claims once the run's plane has it."""
+        ownership = self.services.ownership
+        if ownership and self.outcome is None and await ownership.cancel(self.key, self.id, reason):
+            if run := self.services.table.find_live(self.key, self.id):
+                run.cancel(reason)
+        else:
+            await (await self.find()).cancel(reason)
 
     async def _terminal_event(self, newest: list[StoredEvent]) -> StoredEvent | None:
         """The event that the run's end names. Little is stored after it, so it is looked for from the end."""

@@ -156,9 +156,9 @@ async def attach(services: Services, key: StoreKey, run_id: str) -> Run:
 
 
 async def cancel_and_confirm(run: Run, reason: str) -> None:
-    """Return once the run's plane has the cancellation."""
+    """Return once the cancellation can no longer be lost."""
     await checkpoint()
-    await (await run._where.find()).cancel(reason)
+    await run._where.cancel(reason)
 
 
 class EventStream(EventReader, Protocol):

@@ -9,7 +9,7 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...agents.agent import Logic
 from ...agents.context import Context
@@ -64,6 +64,16 @@ class Journal:
         self.stored_marks = marks
 
 
+class RunCallbacks(NamedTuple):
+    """What the hooks need of the run's log."""
+
+    #: Returns once a run that is a suspect may go on.
+    before_rerun: Callable[[], Awaitable[None]]
+    #: An agent is ending the process. The argument says whether that is its own doing.
+    on_exit: Callable[[bool], None]
+    find_child: Callable[..., Awaitable[Any]]
+
+
 class RecoveryHooks:
     _trigger: Envelope[Any]
 
@@ -72,12 +82,11 @@ class RecoveryHooks:
         agent_id: str,
         parts: RunParts,
         journal: Journal,
-        stop_family: Callable[[], None],
-        find_child: Callable[..., Awaitable[Any]],
+        run: RunCallbacks,
     ) -> None:
         assert parts.writer is not None
         self._agent_id, self._parts, self._writer, self._journal = agent_id, parts, parts.writer, journal
-        self._stop_family, self._find_child = stop_family, find_child
+        self._run = run
         #: The mark that must be stored before the agent's next invocation.
         self._last_mark = 0
         self._reset()
@@ -98,6 +107,7 @@ class RecoveryHooks:
     async def _invoke(self, logic: Logic, context: Context[Any, Any, Any]) -> None:
         journal, self._trigger = self._journal, context.trigger
         if journal.reruns and (rerun := journal.reruns.pop((self._agent_id, self._trigger.seq), None)):
+            await self._run.before_rerun()
             # Its attempt and the run's strike are stored only now, so a run that never got its turn is not blamed.
             self._rerun, self._last_mark = rerun, self._mark()
         if journal.stored_marks < self._last_mark:
@@ -108,9 +118,8 @@ class RecoveryHooks:
         except BaseException as error:
             raised = BaseExceptionGroup("", [error])
             if raised.subgroup((KeyboardInterrupt, SystemExit)):  # before it unwinds, which would cancel the children
-                journal.progress.add_strikes(raised.subgroup(SystemExit) is not None)
                 self._mark()
-                self._stop_family()
+                self._run.on_exit(raised.subgroup(SystemExit) is not None)
             raise
 
     def on_finished(self, trigger: Envelope[Any]) -> None:
@@ -174,7 +183,7 @@ class RecoveryHooks:
         )
         digests = (hashlib.sha256(repr((*child, number)).encode()).hexdigest() for number in itertools.count())
         ids = ((context_id or digest[:32], digest[32:]) for digest in digests)
-        return partial(self._find_child, start, ids, self.attempt > 1)
+        return partial(self._run.find_child, start, ids, self.attempt > 1)
 
     def _can_run_again(self, trigger: Envelope[Any]) -> bool:
         """An invocation whose trigger is transient cannot."""

@@ -1,80 +1,114 @@
-"""The log of a recoverable run: each write has its events and its progress, behind its fencing token (G23)."""
+"""The log of a recoverable run, whose writes also say how far each of its agents has got (G21)."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+
+import msgspec
 
 from ...core.envelope import StoredEvent
-from ...core.errors import FencedError
 from ...core.lifecycle import RUN_END_NAMES, RunCancelled, RunCompleted, RunEnd
 from ...core.outcome import Outcome
 from ...stores import StoreKey
-from ...stores.ledger import Entry, Opening
+from ...stores.ledger import ClaimLostError
 from ...wiring.setup import Binding
 from ..run import endings
 from ..run.children import Caller, charge_ancestors
 from ..run.environment import Prepared, RunSpec
 from ..run.hooks import NewSpec
-from ..run.logs import PlainLog, Retry
+from ..run.logs import Retry
 from ..run.parts import RunParts
 from ..run.run import LiveRun
-from ..run.state import Phase, RunState
 from . import records
-from .hooks import ChildIds, Journal, RecoveryHooks
+from .claim import ClaimLog
+from .hooks import ChildIds, Journal, RecoveryHooks, RunCallbacks
 from .owner import Owner
+from .probation import Probation
+from .records import MAX_STRIKES, SUSPECT_STRIKES, StartRecord, Trial
 from .stored import StoredRun
 
-MAX_STRIKES = 3
+_GIVEN_UP = RunCancelled("caller-cancelled")
 
 
 def restore(
-    owner: Owner, stored: StoredRun, parent: RecoveryLog | None = None, caller: Caller | None = None
+    owner: Owner,
+    probation: Probation,
+    stored: StoredRun,
+    parent: RecoveryLog | None = None,
+    caller: Caller | None = None,
 ) -> LiveRun:
     """Make a run that goes on from where an earlier owner left it, or that has only its end left to write."""
     record, restored, env = stored.record, stored.restored(), owner.env
     spec = RunSpec(record.key, None, record.run_id, record.claim[0], stored.principal, stored.limits, caller=caller)
-    run = LiveRun(env, spec, restored, RecoveryLog(owner, spec, parent, stored))
-    if (decided := stored.ending(env.routes)) is not None:
-        run.end(endings.Ending(decided, event=stored.terminal))
-    elif stored.progress.strikes >= MAX_STRIKES:
-        run.end(endings.crash_loop(MAX_STRIKES))
+    run = LiveRun(env, spec, restored, RecoveryLog(owner, probation, spec, parent, stored))
+    if stored.ending is not None:
+        run.end(endings.Ending(stored.ending, event=stored.terminal))
+    elif stored.progress.strikes >= MAX_STRIKES and stored.trial in ("alone", "exited"):
+        run.end(endings.crash_loop(stored.progress.strikes))
+        probation.note_culprit()
     elif restored.time_left <= 0:
         run.end(endings.max_duration(stored.limits.max_duration))
     return run
 
 
-class RecoveryLog:
+class RecoveryLog(ClaimLog):
+    can_recover = True
+
     def __init__(
-        self, owner: Owner, spec: RunSpec, parent: RecoveryLog | None = None, stored: StoredRun | None = None
+        self,
+        owner: Owner,
+        probation: Probation,
+        spec: RunSpec,
+        parent: RecoveryLog | None = None,
+        stored: StoredRun | None = None,
     ) -> None:
-        self.claim = (spec.token, 0) if stored is None else stored.record.claim
-        self.has_stored = stored is not None
-        self._owner, self._spec, self._parent = owner, spec, parent
-        #: The log of the first ancestor, whose token names the family.
-        self._root: RecoveryLog | None = None if parent is None else parent._root or parent
+        super().__init__(owner, spec, parent)
+        self._probation = probation
         self._journal = Journal(owner.salt, stored)
-        self._principal_claims = None if self.has_stored else records.write_claims(spec.principal)
+        self._progress = self._journal.progress
+        self._parts: RunParts | None = None
         #: The unfinished children of an earlier attempt, until they are repeated.
         self._children = {} if stored is None else stored.children
-
-    def attach(self, state: RunState, stop: Callable[[str], None], lose: Callable[[], None]) -> None:
-        self._state, self._stop, self._lose = state, stop, lose
+        self._is_suspect = parent is None and self._progress.strikes >= SUSPECT_STRIKES
+        self.was_newest = stored is not None and stored.trial is not None
+        if stored is None:
+            self._principal_claims = records.write_claims(spec.principal)
+        else:
+            self.claim, self.has_stored = stored.record.claim, True
 
     def close(self) -> None:
-        if self._state.is_leaving and self._parent is None:
-            self._owner.release_later(self.claim)
-        del self._stop, self._lose
+        super().close()
+        self._parts = None
 
     def hooks_for(self, binding: Binding, parts: RunParts) -> RecoveryHooks:
-        return RecoveryHooks(binding.agent.id, parts, self._journal, self._stop_family, self._find_child)
+        self._parts = parts
+        callbacks = RunCallbacks(self._before_rerun, self._on_exit, self._find_child)
+        return RecoveryHooks(binding.agent.id, parts, self._journal, callbacks)
 
-    def lose_family(self) -> None:
-        """A family is taken whole, so all of it stops."""
-        (self._root or self)._lose()
-        self._lose()
+    def _loss(self) -> Exception:
+        return ClaimLostError("Another plane has taken the run over.")
 
-    def _stop_family(self) -> None:
+    # Being a suspect
+
+    @property
+    def strikes(self) -> int:
+        return self._progress.strikes if self._state.is_open else 0
+
+    async def note_trial(self, trial: Trial | None) -> None:
+        if self.strikes and self._parts is not None and (writer := self._parts.writer) is not None:
+            self._progress.note_trial(trial, self.claim[1])
+            mark = self._journal.mark(self._state.seq)
+            writer.write_soon()
+            await writer.wait_until(lambda: self._journal.stored_marks >= mark or not self._state.is_open)
+
+    async def _before_rerun(self) -> None:
+        if self._is_suspect:
+            await self._probation.wait_for_turn(self)
+            self._is_suspect = False
+
+    def _on_exit(self, is_own_doing: bool) -> None:
+        if is_own_doing:
+            self._progress.note_exit(self.claim[1])
         (self._root or self)._stop("plane-closed")
         self._stop("plane-closed")
 
@@ -88,46 +122,23 @@ class RecoveryLog:
         self._journal.mark(self._state.seq)
 
     async def write(self, events: list[StoredEvent], through: int | None, retry: Retry) -> Exception | None:
-        progress, marks, error = self._journal.progress, self._journal.apply_marks(through), None
-        if through is None and self._state.phase is Phase.ENDING and self._state.ending is not None:
-            route, draft = self._owner.env.prepare_lifecycle(self._state.ending.payload)
-            progress.end(route.name, draft[1], self._state.usage)
-        if events or self.has_stored:  # a run has no record until it has a durable event
-            entry = Entry(self.claim, records.encode(progress), None if self.has_stored else self._opening())
-            error = await self._append(events, entry, retry)
-        if error is None:
+        marks = self._journal.apply_marks(through)
+        if self._progress.deadline is None and self._state.deadline < math.inf:
+            self._progress.set_deadline(records.wall_clock() + self._state.deadline - self._owner.env.clock())
+        if (error := await self._write(events, through, retry)) is None:
             self._journal.confirm(marks)
         return error
 
     async def write_end(self, event: StoredEvent, after_failure: bool, retry: Retry) -> Exception | None:
-        for orphan in self._children.values():  # they will never be repeated now
-            self._owner.cancel_orphan(orphan)
-        if self.has_stored:
-            error = await self._append([event], Entry(self.claim, None), retry)
-        else:
-            error = await PlainLog(self._owner.env.store, self._spec.key).write_end(event, after_failure, retry)
-        # A first write that seemed to fail may have made a record all the same.
-        if (error and not isinstance(error, FencedError)) or (after_failure and not self.has_stored):
-            self._owner.end_later(self.claim, self._spec.key, event)
-        return error
+        while self._children:  # they will never be repeated now
+            self._owner.end_taken(self._children.popitem()[1].taken, _GIVEN_UP)
+        return await super().write_end(event, after_failure, retry)
 
-    async def _append(self, events: list[StoredEvent], entry: Entry, retry: Retry) -> Exception | None:
-        error = await retry(lambda: self._owner.ledger.append(self._spec.key, events, entry))
-        self.has_stored |= error is None
-        if isinstance(error, FencedError):
-            self.lose_family()
-        return error
-
-    def _opening(self) -> Opening:
-        assert self._principal_claims is not None
-        owner, left = self._owner, self._state.deadline - self._owner.env.clock()
-        parent = None if self._parent is None else self._parent.claim
-        start = records.StartRecord(
-            *(owner.encoded_wiring, owner.encode_limits(self._spec.limits), owner.salt, self._principal_claims),
-            deadline=None if left == math.inf else records.wall_clock() + left,
-            parent=None if parent is None else parent[0],
+    def _start_record(self, start: StartRecord) -> StartRecord:
+        owner, limits = self._owner, self._owner.encode_limits(self._spec.limits)
+        return msgspec.structs.replace(
+            start, wiring=owner.encoded_wiring, limits=limits, salt=owner.salt, claims=self._principal_claims
         )
-        return Opening(owner.network, (self._root or self).claim[0], owner.id, parent, records.encode(start))
 
     # Child runs
 
@@ -141,9 +152,9 @@ class RecoveryLog:
             key = StoreKey(self._spec.key.namespace, context_id)
             if unfinished := self._children.pop((key, run_id), None):
                 charge_ancestors(caller, unfinished.progress.whole_usage)
-                if self._still_serves(start, unfinished.ending(env.routes)):
-                    return restore(owner, unfinished, self, caller)
-                owner.cancel_orphan(unfinished)
+                if self._still_serves(start, unfinished.ending):
+                    return restore(owner, self._probation, unfinished, self, caller)
+                owner.end_taken(unfinished.taken, _GIVEN_UP)
             elif is_rerun and (history := await env.store.read_run(key, run_id)):
                 if history[-1].name in RUN_END_NAMES:  # or else it is an orphan whose end is on its way
                     outcome = env.routes.stored_outcome(history)
@@ -152,7 +163,7 @@ class RecoveryLog:
                         return outcome
             else:
                 spec = new_spec(context_id, run_id)
-                return LiveRun(env, spec, start, RecoveryLog(owner, spec, self))
+                return LiveRun(env, spec, start, RecoveryLog(owner, self._probation, spec, self))
 
     def _still_serves(self, start: Prepared, end: RunEnd | None) -> bool:
         """A child must be replaced if its caller gave up on it, or if its start or its result was transient."""

@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Iterable
 from time import time
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import msgspec
@@ -19,9 +19,14 @@ from ...wiring.setup import Binding
 #: Each owner numbers its events from a multiple of this, so no id of a lost transient event is ever given again.
 PLACES_PER_OWNER = 10**10
 CHECKED_REPORTS = 100
+#: After this many deaths in a row a run is a suspect, and after that many it fails if it is known to be at fault.
+SUSPECT_STRIKES, MAX_STRIKES = 2, 3
+
+#: How a suspect is being tried: see `probation.py`. "exited" means that its own agent called `sys.exit`.
+Trial = Literal["newest", "alone", "exited"]
 
 _CLAIMS = Codec(dict[str, Any], "claims")
-_NO_CLAIMS = msgspec.Raw(b"{}")
+_EMPTY = msgspec.Raw(b"{}")
 
 
 class _Record(msgspec.Struct, rename="camel", omit_defaults=True):
@@ -35,18 +40,20 @@ class AgentWiring(_Record):
 
 
 class StartRecord(_Record, gc=False):
-    """What is fixed when a run starts."""
+    """What is fixed when a run starts. Only a recoverable run has the fields from `wiring` on."""
 
-    #: A `AgentWiring` for each agent's id.
-    wiring: msgspec.Raw
-    #: By name, with null for no limit.
-    limits: msgspec.Raw
-    #: Keeps the ids of its children from being guessed.
-    salt: str
-    claims: msgspec.Raw
-    #: When `max_duration` runs out, in seconds since the epoch.
-    deadline: float | None = None
+    #: Where its run-end event goes.
+    channels: tuple[str, ...] = ()
     parent: str | None = None
+    #: An `AgentWiring` for each agent's id.
+    wiring: msgspec.Raw = _EMPTY
+    #: By name, with null for no limit.
+    limits: msgspec.Raw = _EMPTY
+    #: Keeps the ids of its children from being guessed.
+    salt: str = ""
+    claims: msgspec.Raw = _EMPTY
+    #: When `max_duration` runs out, if format version 2 began the run. See `Progress.deadline`.
+    deadline: float | None = None
 
 
 class Unfinished(_Record):
@@ -93,11 +100,17 @@ class Progress(_Record):
     underway: dict[str, Unfinished] = {}
     #: Less what the children of unfinished invocations have used.
     usage: Usage | None = None
+    own_usage: Usage | None = None
+    #: When `max_duration` runs out, in seconds since the epoch.
+    deadline: float | None = None
     #: The name and the payload of the run-end event, once that is decided.
     ending: tuple[str, msgspec.Raw] | None = None
+    cause: str | None = None
     #: How many of the record's deaths have been looked at, and how many in a row interrupted the same work.
     deaths: int = 0
     strikes: int = 0
+    #: With the fencing token of the owner that tried it.
+    trial: tuple[Trial, int] | None = None
 
     @property
     def whole_usage(self) -> Usage | None:
@@ -109,17 +122,25 @@ class Progress(_Record):
     def spend(self, usage: Usage) -> None:
         self.usage = usage.merged(self.usage)
 
-    def end(self, name: str, payload: bytes, usage: Usage | None) -> None:
-        self.ending, self.usage = (name, msgspec.Raw(payload)), usage
+    def end(self, name: str, payload: bytes, usage: Usage | None, cause: str | None) -> None:
+        self.ending, self.usage, self.cause = (name, msgspec.Raw(payload)), usage, cause
         self.underway.clear()
 
-    def add_strikes(self, count: int) -> None:
-        self.strikes += count
+    def set_deadline(self, deadline: float | None) -> None:
+        self.deadline = deadline
 
-    def take_over(self, deaths: int, *, was_at_work: bool) -> None:
-        """A new owner has the run, whose owners have died this many times in all."""
-        self.strikes += was_at_work and deaths > self.deaths
-        self.deaths = deaths
+    def note_trial(self, trial: Trial | None, fence: int) -> None:
+        self.trial = None if trial is None else (trial, fence)
+
+    def note_exit(self, fence: int) -> None:
+        self.strikes, self.trial = self.strikes + 1, ("exited", fence)
+
+    def take_over(self, deaths: int, fence: int, *, was_at_work: bool) -> Trial | None:
+        """A new owner has the run, whose owners have died this many times in all. Return how the last one tried it."""
+        has_died, (trial, tried_under) = was_at_work and deaths > self.deaths, self.trial or (None, 0)
+        self.strikes += has_died
+        self.deaths, self.trial = deaths, None
+        return trial if trial != "alone" or (has_died and tried_under == fence - 1) else "newest"
 
     def begun(self, agent_id: str, trigger: int) -> Unfinished:
         if (found := self.underway.get(agent_id)) is None or found.trigger != trigger:
@@ -137,7 +158,7 @@ class Progress(_Record):
         if over.children is not None:
             self.spend(over.children)
         if over.attempt > 1 and all(each.attempt == 1 for each in self.underway.values()):
-            self.strikes = 0  # all that was interrupted has now got through
+            self.strikes, self.trial = 0, None  # all that was interrupted has now got through
 
 
 encode = msgspec.json.Encoder().encode
@@ -164,7 +185,7 @@ def read_limits(data: msgspec.Raw) -> Limits:
 
 def write_claims(principal: Principal | None) -> msgspec.Raw:
     if principal is None:
-        return _NO_CLAIMS
+        return _EMPTY
     try:
         return msgspec.Raw(_CLAIMS.encode(dict(principal.claims), MAX_EVENT_BYTES)[1])
     except EventValidationError as error:

@@ -13,17 +13,16 @@ from ...core.codec import canonical_json
 from ...core.envelope import Envelope, Meta, StoredEvent, now_ms, place_of, token_of
 from ...core.errors import M4trixError
 from ...core.events import RESERVED_PREFIX
-from ...core.lifecycle import RunEnd
+from ...core.lifecycle import RunCancelled, RunEnd, RunFailed
 from ...core.principal import Principal
 from ...folds.checkpoints import is_fold_checkpoint
-from ...stores import StoreKey
 from ...stores.ledger import Record
 from ...wiring.routes import Routes
 from ...wiring.setup import Binding
 from ..run.hooks import Restored
 from ..run.replies import Exchange
 from . import records
-from .records import PLACES_PER_OWNER, AgentWiring, Progress, StartRecord
+from .records import PLACES_PER_OWNER, AgentWiring, Progress, StartRecord, Trial
 
 
 class IncompatibleRunError(M4trixError):
@@ -63,49 +62,84 @@ class Rerun:
         self.expected = number + 1
 
 
-class StoredRun:
-    def __init__(self, record: Record, history: Sequence[bytes | str]) -> None:
+class TakenRun:
+    """A claim that this plane has taken, with all that it takes to end the run. That needs none of its history."""
+
+    def __init__(self, record: Record) -> None:
         self.record = record
-        self.start = msgspec.json.decode(record.charter, type=StartRecord)
-        self.progress = msgspec.json.decode(record.progress, type=Progress)
-        self.events = [_in_parts(StoredEvent.from_json(event)) for event in history]
-        self.limits = records.read_limits(self.start.limits)
+        self.children: list[TakenRun] = []
         #: Where this owner's places begin.
         self.base = record.claim[1] * PLACES_PER_OWNER
-        id = self.events[0].stamp.principal_id
-        self.principal = None if id is None else Principal(id, msgspec.json.decode(self.start.claims))
-        self.children: dict[tuple[StoreKey, str], StoredRun] = {}
-        self.queues: dict[Binding, list[Envelope[Any]]] = {}
-        self.reruns: dict[tuple[str, int], Rerun] = {}
-        self.requests: dict[str | None, Exchange] = {}
-        self.terminal: Envelope[Any] | None = None
+        #: Why its record cannot be read, if it cannot. It can be ended all the same.
+        self.damage: Exception | None = None
+        try:
+            self.start = msgspec.json.decode(record.start, type=StartRecord)
+            self.progress = msgspec.json.decode(record.progress, type=Progress)
+        except msgspec.DecodeError as error:
+            self.start, self.progress, self.damage = StartRecord(), Progress(), error
+        self.channels = self.start.channels
 
-    def restored(self) -> Restored:
-        first, last, usage = self.events[0].name, self.events[-1].name, self.progress.whole_usage
-        counted = sum(not event.name.startswith(RESERVED_PREFIX) for event in self.events)
-        time_left = math.inf if self.start.deadline is None else self.start.deadline - records.wall_clock()
-        return Restored(first, last, self.base, counted, usage, time_left, self.queues, self.requests)
+    def adopt(self, child: TakenRun) -> None:
+        self.children.append(child)
 
-    def ending(self, routes: Routes) -> RunEnd | None:
+    def family(self) -> Iterator[TakenRun]:
+        """Itself and its descendants, parents first."""
+        pending = [self]
+        while pending:
+            yield (run := pending.pop())
+            pending += run.children
+
+    def decided_end(self, routes: Routes) -> RunEnd | None:
         if self.progress.ending is None:
             return None
         name, data = self.progress.ending
         payload: RunEnd = routes.specs[name].decode(bytes(data))
         return payload
 
+    def end_as_part_of(self, ancestor: TakenRun, end: RunEnd) -> RunEnd:
+        return RunCancelled("caller-cancelled") if self is not ancestor and isinstance(end, RunCancelled) else end
+
+    def cause(self, end: RunEnd) -> str | None:
+        return self.progress.cause or (f"{end.error.name}: {end.error.message}" if isinstance(end, RunFailed) else None)
+
     def end_event(self, name: str, data: bytes, channels: tuple[str, ...]) -> StoredEvent:
-        first, id = self.events[0].stamp, f"{self.record.claim[0]}-{self.base + 1}"
-        return StoredEvent(
-            name, data, channels, Meta(first.run_id, first.context_id, id, now_ms(), 0, principal_id=first.principal_id)
-        )
+        record, id = self.record, f"{self.record.claim[0]}-{self.base + 1}"
+        meta = Meta(record.run_id, record.key.context_id, id, now_ms(), 0, principal_id=record.key.principal_id)
+        return StoredEvent(name, data, channels, meta)
 
-    def family(self) -> Iterator[StoredRun]:
-        pending = [self]
-        while pending:
-            yield (run := pending.pop())
-            pending += run.children.values()
 
-    def find_remaining_work(self, routes: Routes) -> None:
+class StoredRun:
+    """A taken run with its history, ready to go on."""
+
+    def __init__(
+        self, taken: TakenRun, history: Sequence[bytes | str], children: Sequence[StoredRun], routes: Routes
+    ) -> None:
+        if taken.damage is not None:
+            raise taken.damage
+        self.taken, self.record, self.start, self.progress = taken, taken.record, taken.start, taken.progress
+        self.events = [_in_parts(StoredEvent.from_json(event)) for event in history]
+        self.limits = records.read_limits(self.start.limits)
+        id = self.record.key.principal_id
+        self.principal = None if id is None else Principal(id, msgspec.json.decode(self.start.claims))
+        self.children = {(child.record.key, child.record.run_id): child for child in children}
+        self.queues: dict[Binding, list[Envelope[Any]]] = {}
+        self.reruns: dict[tuple[str, int], Rerun] = {}
+        self.requests: dict[str | None, Exchange] = {}
+        self.terminal: Envelope[Any] | None = None
+        self.ending = taken.decided_end(routes)
+        #: How the last owner tried it, if it was a suspect.
+        self.trial: Trial | None = None
+        self._find_remaining_work(routes)
+
+    def restored(self) -> Restored:
+        first, last, progress = self.events[0].name, self.events[-1].name, self.progress
+        counted = sum(not event.name.startswith(RESERVED_PREFIX) for event in self.events)
+        deadline = progress.deadline or self.start.deadline
+        time_left = math.inf if deadline is None else deadline - records.wall_clock()
+        usages = progress.whole_usage, progress.own_usage
+        return Restored(first, last, self.taken.base, counted, *usages, time_left, self.queues, self.requests)
+
+    def _find_remaining_work(self, routes: Routes) -> None:
         published: Exchange = []
         for event in self.events:
             if is_fold_checkpoint(event):
@@ -123,10 +157,10 @@ class StoredRun:
             for binding in route.listeners:
                 if event.seq > self.progress.done.get(binding.agent.id, 0):
                     self.queues.setdefault(binding, []).append(envelope)
-        if (ending := self.ending(routes)) is not None:
+        if (ending := self.ending) is not None:
             self.queues.clear()
             self.terminal = last if getattr(ending, "event", None) == (last := published[-1][1]).name else None
-        self.progress.take_over(self.record.deaths, was_at_work=bool(self.queues))
+        self.trial = self.progress.take_over(self.record.deaths, self.record.claim[1], was_at_work=bool(self.queues))
         if self.queues:
             self._prepare_reruns(published)
 

@@ -15,7 +15,8 @@ synchronous, so a run has one order of events whatever the schedule. The numbers
     deadlocks     finding a cycle of agents that wait for each other
     writer, logs  storing events before anyone sees them
     replies, readers, children, concurrency, idle
-    hooks         where recovery plugs in
+    summary       what a run says of itself in the store's list of runs
+    hooks         where claims and recovery plug in
 
 The words that come from outside this package:
 

@@ -18,6 +18,7 @@ class Caller(msgspec.Struct, frozen=True, eq=False):
     """The invocation that started a child run. `state` and `trace` are those of that invocation's run."""
 
     parent: "Caller | None"
+    run_id: str
     state: RunState
     trace: RunTrace | None
     #: Counts a child's usage in the caller's run, and returns the part that had not been counted in an earlier attempt.

@@ -9,15 +9,22 @@ from ...core import checks
 from ...core.codec import public_path
 from ...core.envelope import Envelope
 from ...core.errors import (
+    ContextBusyError,
+    ContextExpiredError,
     CrashLoopError,
+    DuplicateRunError,
     EmitValidationError,
     LimitName,
+    RunAbandonedError,
     RunEndedError,
     RunHandedOverError,
     RunLimitExceededError,
     RunTimeoutError,
 )
 from ...core.lifecycle import ErrorInfo, FailureKind, RunCancelled, RunCompleted, RunEnd, RunFailed
+
+#: Answers of the store to a run's first write, which mean that the run never took place.
+REFUSED_STARTS = (DuplicateRunError, ContextExpiredError, ContextBusyError)
 
 _OPTIONS = {"depth": "max_depth", "events": "max_events", "tokens": "max_tokens", "cost": "max_cost_usd"}
 
@@ -64,6 +71,11 @@ def left_error(run_id: str) -> RunHandedOverError:
 def crash_loop(times: int) -> Ending:
     message = f"Its process died {times} times in the middle of the same work, so it is not run again."
     return _public_failure(CrashLoopError(message), "crash-loop")
+
+
+def abandoned() -> Ending:
+    message = "Its plane stopped, or was not heard from for a whole lease. Use recover=True to have such runs go on."
+    return _public_failure(RunAbandonedError(message), "abandoned")
 
 
 def public_info(error: Exception) -> ErrorInfo:

@@ -44,6 +44,8 @@ class Subscribers(Protocol):
 class RunList(Protocol):
     """The plane's list of its live runs."""
 
+    is_closing: bool
+
     def add(self, run: Any) -> object: ...
 
     def remove(self, run: Any) -> None: ...
@@ -120,6 +122,11 @@ class RunSpec(msgspec.Struct, frozen=True, eq=False):
         """Pin the context, and make up the ids that are not given. `rest` is the fields from `limits` on."""
         token = new_id()
         return cls(*hold_context(store, context_id, principal), run_id or token, token, principal, *rest)
+
+    @property
+    def own_fence(self) -> Fence | None:
+        """The fence that this run's writes go behind. A child in another context has none."""
+        return self.fence if self.fence is not None and self.fence.key == self.key else None
 
     def stamp(
         self, correlation_id: str | None, depth: int = 0, cause: str | None = None, agent_id: str | None = None

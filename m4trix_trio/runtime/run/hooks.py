@@ -1,4 +1,4 @@
-"""Where recovery plugs in. A run without recovery has none of these hooks."""
+"""Where a SQL store's claims and recovery plug in. A run on any other store has none of these hooks."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -14,7 +14,7 @@ from ...wiring.routes import Route
 from ...wiring.setup import Binding
 from .children import Caller
 from .environment import Prepared, RunSpec
-from .logs import RunLog
+from .logs import Retry, RunLog
 from .parts import ChildRun, RunParts
 from .replies import Exchange, Request
 from .state import RunState
@@ -29,6 +29,7 @@ class Restored(msgspec.Struct, frozen=True):
     seq: int
     events: int
     usage: Usage | None
+    own_usage: Usage | None
     time_left: float
     #: For each agent, the stored events that it has not finished with.
     queues: Mapping[Binding, Sequence[Envelope[Any]]]
@@ -63,13 +64,27 @@ class InvocationHooks(Protocol):
     def plan_child(self, start: Prepared, context_id: str | None) -> FindChild | None: ...
 
 
-class Recovery(RunLog, Protocol):
-    """The log of a run that another plane can go on with. It stores the run's progress beside its events."""
+class RunClaim(RunLog, Protocol):
+    """The log of a run that other planes know of. It stores who owns the run, and its progress, beside its events."""
 
-    def attach(self, state: RunState, stop: Callable[[str], None], lose: Callable[[], None]) -> None:
+    #: Whether another plane can go on with the run.
+    can_recover: bool
+    #: Whether the store has it in its context's line, and whether it is first there.
+    is_in_line: bool
+    has_turn: bool
+    has_stored_end: bool
+
+    def attach(self, state: RunState, stop: Callable[[str], None], lose: Callable[[Exception], None]) -> None:
         """The callbacks are the run's `hand_over_or_cancel` and `on_takeover`."""
 
-    def hooks_for(self, binding: Binding, parts: RunParts) -> InvocationHooks: ...
+    def for_child(self, spec: RunSpec) -> "RunClaim": ...
+
+    def hooks_for(self, binding: Binding, parts: RunParts) -> InvocationHooks | None: ...
+
+    async def join_line(self, on_busy: str, retry: Retry) -> Exception | None: ...
+
+    async def withdraw(self, retry: Retry) -> None:
+        """Leave no trace of a run that never started."""
 
     def mark_progress(self) -> object:
         """Make `has_unsaved_progress` true, so that the next write has the run's state as it is then."""

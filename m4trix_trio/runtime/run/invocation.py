@@ -259,16 +259,16 @@ class InvocationHost:
             self.trace.usage(self.agent.id, report, model)
         usage = Usage.of(report, model)
         if self._hooks is None or not self._hooks.is_repeated_usage(usage):
-            self._spend(usage)
+            self._spend(usage, is_own=True)
             charge_ancestors(self._parts.spec.caller, usage)
 
     def _charge_for_child(self, usage: Usage) -> Usage:
         usage = usage if self._hooks is None else self._hooks.new_part_of_child_usage(usage)
-        self._spend(usage)
+        self._spend(usage, is_own=False)
         return usage
 
-    def _spend(self, usage: Usage) -> None:
-        if over_budget := self._parts.state.spend(usage, self.agent.id):
+    def _spend(self, usage: Usage, *, is_own: bool) -> None:
+        if over_budget := self._parts.state.spend(usage, self.agent.id, is_own=is_own):
             self._parts.end(over_budget, None)
 
     # Child runs
@@ -286,13 +286,13 @@ class InvocationHost:
         await trio.lowlevel.checkpoint_if_cancelled()
         self._check_may_go_on()
         parts, own, cause = self._parts, self._parts.spec, self._new_stamp(None, start[0])
-        caller = Caller(own.caller, parts.state, parts.trace, self._charge_for_child, self._is_waiting_here)
+        caller = Caller(own.caller, own.id, parts.state, parts.trace, self._charge_for_child, self._is_waiting_here)
 
         def new_spec(context_id: str | None, run_id: str | None) -> RunSpec:
             inherited = own.principal, limits, own.fence, cause.causation_id, cause.depth, caller
             return RunSpec.new(parts.env.store, context_id, run_id, *inherited)
 
-        child = await find(caller, new_spec) if find else parts.new_run(parts.env, new_spec(context_id, None), start)
+        child = await find(caller, new_spec) if find else parts.new_child(new_spec(context_id, None), start)
         if isinstance(child, Outcome):
             return child
         self._children = children = self._children or {}

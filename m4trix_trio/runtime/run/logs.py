@@ -1,4 +1,4 @@
-"""How a batch of a run's events is stored: plainly, or behind a session's fence. Recovery has a third way."""
+"""How a batch of a run's events is stored: plainly, or behind a session's fence. A SQL store has a log of its own."""
 
 from collections.abc import Awaitable, Callable
 from typing import Protocol
@@ -6,11 +6,22 @@ from typing import Protocol
 import trio
 
 from ...core.envelope import StoredEvent
-from ...core.errors import DuplicateRunError, FencedError
-from ...stores import Store, StoreKey
+from ...core.errors import DuplicateRunError, FencedError, M4trixError
+from ...core.lifecycle import RUN_END_NAMES
+from ...stores import START, AnyHead, Store, StoreKey
+from .endings import Ending
 
 #: Makes a call of the store, with the writer's attempts and deadlines. Returns the error if it failed for good.
 Retry = Callable[[Callable[[], Awaitable[object]]], Awaitable[Exception | None]]
+#: Appends a batch if the context ends at this head, and returns the new head.
+AppendAt = Callable[[str | AnyHead | None], Awaitable[str]]
+
+
+class OverruledError(M4trixError):
+    """A write was refused because the store has another ending for the run."""
+
+    def __init__(self, ending: Ending) -> None:
+        self.ending = ending
 
 
 class RunLog(Protocol):
@@ -29,42 +40,17 @@ class RunLog(Protocol):
     async def write_end(self, event: StoredEvent, after_failure: bool, retry: Retry) -> Exception | None: ...
 
 
-class PlainLog:
-    has_unsaved_progress = False
-
-    def __init__(self, store: Store, key: StoreKey) -> None:
-        self.has_stored = False
-        self._store = store
-        self._key = key
-
-    async def write(self, events: list[StoredEvent], through: int | None, retry: Retry) -> Exception | None:
-        if not events:
-            return None
-        error = await retry(lambda: self._append(events))
-        self.has_stored |= error is None
-        return error
-
-    async def write_end(self, event: StoredEvent, after_failure: bool, retry: Retry) -> Exception | None:
-        """If the store has lost all of a run's events, it is not given the run's end alone."""
-        return None if after_failure and not self.has_stored else await self.write([event], None, retry)
-
-    def _append(self, events: list[StoredEvent]) -> Awaitable[object]:
-        return self._store.append(self._key, events, new_run=not self.has_stored)
-
-
 class Fence:
     """Where a session last knew its context to end. Each append names that, and the store checks it."""
 
-    def __init__(self, key: StoreKey, head: str | None) -> None:
+    def __init__(self, store: Store, key: StoreKey, head: str | None) -> None:
         self.key = key
+        self._store = store
         self._head = head
         self._lock = trio.StrictFIFOLock()
         self._is_broken = False
 
-    async def append(self, store: Store, events: list[StoredEvent], new_run: bool) -> None:
-        self._head = await store.append(self.key, events, expected_head=self._head, new_run=new_run)
-
-    async def guard(self, write: Callable[[], Awaitable[Exception | None]]) -> Exception | None:
+    async def write(self, append: AppendAt, retry: Retry) -> Exception | None:
         """One write at a time makes all its attempts. If one fails for good, the end is unknown and no more go."""
         with trio.CancelScope(shield=True):
             await self._lock.acquire()
@@ -74,25 +60,48 @@ class Fence:
                     f"This session of context {self.key.context_id!r} was fenced or lost a write, and writes no more. "
                     "Open the session again."
                 )
-            error = await write()
-            # A used run id is a clear answer that nothing was written, so the end is still known.
-            self._is_broken = error is not None and not isinstance(error, DuplicateRunError)
+            error = await retry(lambda: self._append(append))
+            # These are clear answers that nothing was written, so the end is still known.
+            self._is_broken = error is not None and not isinstance(error, DuplicateRunError | OverruledError)
             return error
         finally:
             self._lock.release()
 
+    async def _append(self, append: AppendAt) -> None:
+        """The end of an earlier run, which is written late if its process died, does not fence a session."""
+        try:
+            self._head = await append(self._head)
+        except FencedError:
+            since = await self._store.read_context(self.key, after=self._head or START, limit=100)
+            if since.reset or not since.events or any(event.name not in RUN_END_NAMES for event in since.events):
+                raise
+            self._head = await append(since.head)
 
-class FencedLog(PlainLog):
-    def __init__(self, store: Store, fence: Fence) -> None:
-        super().__init__(store, fence.key)
+
+class PlainLog:
+    has_unsaved_progress = False
+
+    def __init__(self, store: Store, key: StoreKey, fence: Fence | None) -> None:
+        self.has_stored = False
+        self._store = store
+        self._key = key
         self._fence = fence
 
     async def write(self, events: list[StoredEvent], through: int | None, retry: Retry) -> Exception | None:
-        write = super().write
-        return await self._fence.guard(lambda: write(events, through, retry)) if events else None
+        if not events:
+            return None
+        store, key, is_new = self._store, self._key, not self.has_stored
+        if self._fence is None:
+            error = await retry(lambda: store.append(key, events, new_run=is_new))
+        else:
+            error = await self._fence.write(
+                lambda at: store.append(key, events, expected_head=at, new_run=is_new), retry
+            )
+        self.has_stored |= error is None
+        return error
 
     async def write_end(self, event: StoredEvent, after_failure: bool, retry: Retry) -> Exception | None:
-        return None if after_failure else await self.write([event], None, retry)
-
-    def _append(self, events: list[StoredEvent]) -> Awaitable[object]:
-        return self._fence.append(self._store, events, not self.has_stored)
+        """If the store has lost all of a run's events, it is not given the run's end alone."""
+        if after_failure and (self._fence is not None or not self.has_stored):
+            return None
+        return await self.write([event], None, retry)

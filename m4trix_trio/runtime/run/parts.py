@@ -54,4 +54,4 @@ class RunParts(msgspec.Struct, frozen=True, eq=False):
     admit: Admit
     end: Callable[[Ending, Binding | None], bool]
     spawn: Spawn
-    new_run: Callable[[RunEnvironment, RunSpec, Prepared], ChildRun]
+    new_child: Callable[[RunSpec, Prepared], ChildRun]

@@ -25,7 +25,7 @@ from trio.lowlevel import enable_ki_protection
 from ...agents.host import Expectation
 from ...core.codec import Draft
 from ...core.envelope import Envelope, Meta, StoredEvent
-from ...core.errors import ContextExpiredError, DuplicateRunError
+from ...core.errors import ContextBusyError
 from ...core.lifecycle import RunCancelled, RunEnd
 from ...core.outcome import Outcome
 from ...core.scheduling import Alarm, ungrouped
@@ -40,10 +40,10 @@ from .children import ancestors
 from .deadlocks import AgentNode
 from .endings import Ending
 from .environment import Prepared, RunEnvironment, RunSpec
-from .hooks import Recovery, Restored
+from .hooks import Restored, RunClaim
 from .idle import IdleTimer
 from .invocation import InvocationHost
-from .logs import FencedLog, PlainLog
+from .logs import OverruledError, PlainLog
 from .mailbox import Mailbox
 from .parts import RunParts
 from .readers import RunReaders
@@ -55,21 +55,44 @@ from .writer import Writer
 class LiveRun:
     """Once it is made, call `run_to_end`, or stop it and call `finish`. Either releases its pin on its context."""
 
-    __slots__ = ("_alarm", "_append_now", "_context_variables", "_env", "_idle", "_if_cancelled", "_is_being_cancelled",
-                 "_line", "_mailboxes", "_may_be_handed_over", "_milestone", "_nursery", "_parts", "_refusal",
-                 "_replies", "_spawn", "_start", "_subscribers", "_trace", "_writer", "outcome", "readers", "recovery",
-                 "spec", "state")  # fmt: skip
+    __slots__ = (
+        "_alarm",
+        "_append_now",
+        "_context_variables",
+        "_env",
+        "_idle",
+        "_if_cancelled",
+        "_is_being_cancelled",
+        "_line",
+        "_mailboxes",
+        "_may_be_handed_over",
+        "_milestone",
+        "_nursery",
+        "_parts",
+        "_refusal",
+        "_replies",
+        "_spawn",
+        "_start",
+        "_subscribers",
+        "_trace",
+        "_writer",
+        "claim",
+        "outcome",
+        "readers",
+        "spec",
+        "state",
+    )  # fmt: skip
 
     _nursery: trio.Nursery
     _parts: RunParts
 
     def __init__(
-        self, env: RunEnvironment, spec: RunSpec, start: Prepared | Restored, recovery: Recovery | None = None
+        self, env: RunEnvironment, spec: RunSpec, start: Prepared | Restored, claim: RunClaim | None = None
     ) -> None:
         self.spec = spec
         self.state = state = RunState(spec.limits)
         self.readers = RunReaders()
-        self.recovery = recovery
+        self.claim = claim
         #: Set when the run has finished.
         self.outcome: Outcome | None = None
         self._env, self._subscribers = env, env.subscribers
@@ -85,20 +108,19 @@ class LiveRun:
         #: Wakes the tasks that wait for the run to start or to finish.
         self._milestone: trio.Event | None = None
         if isinstance(start, Restored):
-            state.restore(start.seq, start.last_name, start.events, start.usage)
-        if recovery is not None:
-            recovery.attach(state, self.hand_over_or_cancel, self.on_takeover)
+            state.restore(start.seq, start.last_name, start.events, start.usage, start.own_usage)
+        if claim is not None:
+            claim.attach(state, self.hand_over_or_cancel, self.on_takeover)
         self._spawn = self._start_task  # bound once, for all the parts
         self._idle = IdleTimer(spec.limits.idle_timeout, env.clock, self._spawn, self._on_idle_timeout)
 
         # The in-memory store takes an event at once. Any other needs a writer.
         self._append_now: Callable[[StoredEvent], None] | None = None
         self._writer: Writer | None = None
-        fence = spec.fence if spec.fence is not None and spec.fence.key == spec.key else None
-        if spec.pin is not None and env.store_never_waits and fence is None:
+        if spec.pin is not None and env.store_never_waits and (spec.fence is None or spec.own_fence is None):
             self._append_now = spec.pin.append_nowait
         else:
-            log = recovery or (PlainLog(env.store, spec.key) if fence is None else FencedLog(env.store, fence))
+            log = claim or PlainLog(env.store, spec.key, spec.own_fence)
             self._writer = Writer(log, env, state, self._idle, self._spawn, self._on_stored, self._on_store_failure)
         requests = start.requests if isinstance(start, Restored) else None
         self._replies = Replies(spec, state, env, self._writer, self._mailboxes, requests)
@@ -153,7 +175,7 @@ class LiveRun:
             if writer is not None:
                 writer.report_to(self._trace)
         parts = self._trace, writer, self._replies, self._line, self.readers, self._idle
-        self._parts = RunParts(env, spec, state, *parts, self._admit, self.end, self._spawn, LiveRun)
+        self._parts = RunParts(env, spec, state, *parts, self._admit, self.end, self._spawn, self._new_child)
         if isinstance(start, Restored):
             for binding, envelopes in start.queues.items():
                 mailbox = self._open_mailbox(binding)
@@ -217,15 +239,15 @@ class LiveRun:
             if (mailbox := self._mailboxes.get(binding)) is not None and mailbox.current is envelope:
                 mailbox.wake()
 
-    def _deliver_to_readers(self, route: Route, envelope: Envelope[Any]) -> None:
+    def _deliver_to_readers(self, route: Route, envelope: Envelope[Any], to_subscribers: bool = True) -> None:
         if (audience := self.readers.audience) is not None:
             for reader in audience.of[route]:
                 reader.push(envelope)
-        if self._subscribers.wanted:
+        if self._subscribers.wanted and to_subscribers:
             self._subscribers.broadcast(route, envelope, self._trace)
 
     def _open_mailbox(self, binding: Binding) -> Mailbox:
-        hooks = None if self.recovery is None else self.recovery.hooks_for(binding, self._parts)
+        hooks = None if self.claim is None else self.claim.hooks_for(binding, self._parts)
         mailbox = self._mailboxes[binding] = Mailbox(InvocationHost(binding, self._parts, hooks), self._parts)
         return mailbox
 
@@ -281,13 +303,15 @@ class LiveRun:
         A child goes wherever its ancestors go.
         """
         may_go_on = self._may_be_handed_over or any(each.state.is_leaving for each in ancestors(self.spec.caller))
-        if self.recovery is not None and may_go_on:
+        if self.claim is not None and self.claim.can_recover and may_go_on:
             self._signal(Signal.HAND_OVER)
         self.cancel(reason)  # if it is leaving, this only limits the time for its writes
 
-    def on_takeover(self) -> None:
-        """The store says that another plane has taken the run."""
-        if self._signal(Signal.TAKEOVER):
+    def on_takeover(self, loss: Exception | None) -> None:
+        """The store says that another plane has taken the run: to go on with it, or else to end it as `loss` says."""
+        if isinstance(loss, OverruledError):
+            self._signal(Signal.OVERRULE, loss.ending)
+        elif self._signal(Signal.TAKEOVER) and not self._env.runs.is_closing:
             self.log("another plane has taken it over, so it stops here")
         self.cancel("plane-closed")  # as above
 
@@ -306,9 +330,12 @@ class LiveRun:
 
     def _on_store_failure(self, error: Exception) -> None:
         has_stored = self._writer is not None and self._writer.log.has_stored
-        if isinstance(error, DuplicateRunError | ContextExpiredError) and not has_stored:
+        if isinstance(error, endings.REFUSED_STARTS) and not has_stored:
             self._refusal = error
             self._signal(Signal.REFUSAL, endings.store_error(error))
+            return
+        if isinstance(error, OverruledError):
+            self._signal(Signal.OVERRULE, error.ending)
             return
         if self.state.error is not None:
             self.log("it was failing when its store failed too", self.state.error)
@@ -338,8 +365,8 @@ class LiveRun:
         for mailbox in self._mailboxes.values():
             if mailbox.host.active is not None:
                 mailbox.limit_grace(self._env.end_grace)
-                if self.recovery is not None and self._writer is not None:
-                    self.recovery.mark_progress()  # so that a crash in its cleanup cannot undo the ending
+                if self.claim is not None and self._writer is not None:
+                    self.claim.mark_progress()  # so that a crash in its cleanup cannot undo the ending
                     self._writer.write_soon()
 
     # The end
@@ -352,22 +379,36 @@ class LiveRun:
             ending = endings.store_error(writer.error) if writer.error else endings.cancelled("plane-closed")
             state.move(Signal.NOTHING_STORED, ending)
         if state.phase in (Phase.LEAVING, Phase.WITHDRAWING):
-            self._clean_up(None)
+            try:
+                if state.phase is Phase.WITHDRAWING and self.claim is not None and writer is not None:
+                    await writer.write_now(self.claim.withdraw)
+            finally:
+                self._clean_up(None)
             return
-        route, (payload, data, copier) = self._env.prepare_lifecycle(self._end_payload())
-        envelope = Envelope(route.name, payload, data, copier, self.spec.stamp(None), state.seq + 1, time())
-        event = envelope.to_stored(route.channels)
+        route, envelope, event = self._new_end_event()
         try:
             if self._append_now is not None:
                 self._append_now(event)
-            elif writer is not None and (error := await writer.write_end(event)) and not state.is_leaving:
-                self.log("its end could not be stored", error)
+            elif writer is not None:
+                error = await writer.write_now(partial(writer.log.write_end, event, writer.error is not None))
+                if isinstance(error, OverruledError):
+                    state.move(Signal.OVERRULE, error.ending)
+                    route, envelope, event = self._new_end_event()
+                    error = await writer.write_now(partial(writer.log.write_end, event, False))
+                if error is not None and not state.is_leaving:
+                    self.log("its end could not be stored", error)
         finally:
             if state.is_leaving:  # the write found that another plane has it
                 self._clean_up(None)
             else:
-                self._deliver_to_readers(route, envelope)
+                # With a claim, an end that is not stored may yet be replaced, so subscribers get only the stored one.
+                self._deliver_to_readers(route, envelope, self.claim is None or self.claim.has_stored_end)
                 self._clean_up(event)
+
+    def _new_end_event(self) -> tuple[Route, Envelope[Any], StoredEvent]:
+        route, (payload, data, copier) = self._env.prepare_lifecycle(self._end_payload())
+        envelope = Envelope(route.name, payload, data, copier, self.spec.stamp(None), self.state.seq + 1, time())
+        return route, envelope, envelope.to_stored(route.channels)
 
     def _end_payload(self) -> RunEnd:
         """A run that leaves has no ending, and tracers are told of it as cancelled."""
@@ -386,8 +427,8 @@ class LiveRun:
         self._mailboxes.clear()
         if self._writer is not None:
             self._writer.close()
-        if self.recovery is not None:
-            self.recovery.close()
+        if self.claim is not None:
+            self.claim.close()
         if spec.pin is not None:
             spec.pin.release()
         self._env.runs.remove(self)
@@ -422,12 +463,15 @@ class LiveRun:
     async def _run_in_plane(self, then: Callable[[], None] | None) -> None:
         """A recoverable run is shielded, since a cancelled plane hands its runs over itself, parents first."""
         try:
-            with nullcontext() if self.recovery is None else trio.CancelScope(shield=True):
+            with trio.CancelScope(shield=True) if self.claim and self.claim.can_recover else nullcontext():
                 await self.run_to_end("plane-closed")
         finally:
             if then is not None:
                 then()
         self.log_failure()
+
+    def _new_child(self, spec: RunSpec, start: Prepared) -> LiveRun:
+        return LiveRun(self._env, spec, start, self.claim and self.claim.for_child(spec))
 
     async def run_as_child(self) -> None:
         """It takes no turn and passes a closing plane, since its parent is already in."""
@@ -456,6 +500,16 @@ class LiveRun:
         spec = self.spec
         if spec.pin is not None and spec.pin.has_run(spec.id):
             self._on_store_failure(duplicate_run(spec.key, spec.id))
+
+    async def join_line(self, on_busy: str) -> Exception | None:
+        """Take a place in the store's line for the context. Return the error if the context is busy and it may not."""
+        assert self.claim is not None
+        assert self._writer is not None
+        error = await self._writer.write_now(partial(self.claim.join_line, on_busy))
+        if error is not None and not isinstance(error, ContextBusyError):
+            self._on_store_failure(error)
+            return None
+        return error
 
     async def wait_for_turn(self) -> None:
         """Sleep until `give_turn` is called, or the run is stopped."""
@@ -488,6 +542,16 @@ class LiveRun:
         if self._milestone is None:
             self._milestone = trio.Event()
         await self._milestone.wait()
+
+    @property
+    def can_leave_at_once(self) -> bool:
+        """Whether the store has all of it, and it would be handed over."""
+        may_go_on = self._may_be_handed_over or self.spec.caller is not None
+        return may_go_on and self.state.phase is Phase.OPEN and self._writer is not None and self._writer.is_idle
+
+    async def flushed(self) -> None:
+        if (writer := self._writer) is not None:
+            await writer.wait_until(lambda: writer.is_idle)
 
     def agents(self) -> list[AgentNode]:
         return [mailbox.host for mailbox in list(self._mailboxes.values())]

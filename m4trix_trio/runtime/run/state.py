@@ -22,7 +22,7 @@ class Phase(StrEnum):
     RESTORED = "It was read back from the store, and its tasks have not started"
     OPEN = "It admits events"
     ENDING = "It has its ending. Its tasks are exiting, and what it admitted is being stored"
-    FAILING = "As in ENDING, but some events could not be stored, so its ending is a store error"
+    FAILING = "As in ENDING, but the store has refused or lost a write, and that decided its ending"
     LEAVING = "It is stopping here, with no ending, to go on in another plane"
     WITHDRAWING = "It is stopping, and history will have no trace of it"
     ENDED = "Its tasks have exited, and readers have been given its run-end event"
@@ -34,6 +34,7 @@ class Signal(StrEnum):
     START = "its tasks start"
     END = "it completes, fails or is cancelled"
     STORE_FAILURE = "a write fails for good"
+    OVERRULE = "the store has another ending for it"
     REFUSAL = "the store refuses its id or its context"
     HAND_OVER = "its plane closes"
     TAKEOVER = "another plane has taken it"
@@ -57,6 +58,7 @@ TRANSITIONS: dict[Phase, dict[Signal, Phase]] = {
     Phase.OPEN: {
         Signal.END: Phase.ENDING,
         Signal.STORE_FAILURE: Phase.FAILING,
+        Signal.OVERRULE: Phase.FAILING,
         Signal.REFUSAL: Phase.WITHDRAWING,
         Signal.HAND_OVER: Phase.LEAVING,
         Signal.TAKEOVER: Phase.LEAVING,
@@ -64,6 +66,7 @@ TRANSITIONS: dict[Phase, dict[Signal, Phase]] = {
     # The events that led to the ending may not be stored yet, so the store and a new owner can still overrule it.
     Phase.ENDING: {
         Signal.STORE_FAILURE: Phase.FAILING,
+        Signal.OVERRULE: Phase.FAILING,
         Signal.REFUSAL: Phase.WITHDRAWING,
         Signal.TAKEOVER: Phase.LEAVING,
         Signal.FINISH: Phase.ENDED,
@@ -80,7 +83,7 @@ TRANSITIONS: dict[Phase, dict[Signal, Phase]] = {
 class RunState:
     """The methods that return an ending only propose it. `move` decides."""
 
-    __slots__ = ("deadline", "ending", "events", "is_open", "last_name", "limits", "phase", "seq", "usage")
+    __slots__ = ("deadline", "ending", "events", "is_open", "last_name", "limits", "own_usage", "phase", "seq", "usage")
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -94,7 +97,9 @@ class RunState:
         self.last_name = ""
         #: How many events count toward `max_events`.
         self.events = 0
+        #: With its children's, and without.
         self.usage: Usage | None = None
+        self.own_usage: Usage | None = None
         #: When `max_duration` runs out, on Trio's clock.
         self.deadline = math.inf
 
@@ -124,9 +129,10 @@ class RunState:
             self.ending = ending
         return True
 
-    def restore(self, seq: int, last_name: str, events: int, usage: Usage | None) -> None:
+    def restore(self, seq: int, last_name: str, events: int, usage: Usage | None, own_usage: Usage | None) -> None:
         """Begin from what an earlier owner stored, instead of from nothing."""
-        self.phase, self.seq, self.last_name, self.events, self.usage = Phase.RESTORED, seq, last_name, events, usage
+        self.phase, self.seq, self.last_name, self.events = Phase.RESTORED, seq, last_name, events
+        self.usage, self.own_usage = usage, own_usage
 
     def start(self, deadline: float) -> None:
         self.deadline = deadline
@@ -158,9 +164,11 @@ class RunState:
             return endings.agent_error(error, envelope.meta.agent_id)
         return None
 
-    def spend(self, more: Usage, agent_id: str) -> Ending | None:
+    def spend(self, more: Usage, agent_id: str, *, is_own: bool) -> Ending | None:
         """Count usage, even after the ending, and return the ending for a run that is now over a budget."""
         self.usage = usage = more.merged(self.usage)
+        if is_own:
+            self.own_usage = more.merged(self.own_usage)
         if usage.total_tokens > self.limits.max_tokens:
             return endings.limit_exceeded("tokens", self.limits.max_tokens, agent_id)
         if usage.cost_usd > self.limits.max_cost_usd:

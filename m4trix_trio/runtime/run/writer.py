@@ -12,27 +12,30 @@ import math
 from collections import deque
 from collections.abc import Awaitable, Callable
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 
-from ...core.envelope import Envelope, StoredEvent
-from ...core.errors import ContextExpiredError, DuplicateRunError, FencedError, StoreTimeoutError
+from ...core.envelope import Envelope
+from ...core.errors import FencedError, StoreTimeoutError
 from ...core.scheduling import Pacer, ReusedShield
 from ...observe.observer import RunTrace
 from ...stores.interface import timed_out
 from ...wiring.routes import Route
+from .endings import REFUSED_STARTS
 from .environment import RunEnvironment
 from .idle import IdleTimer, Spawn
-from .logs import RunLog
+from .logs import OverruledError, Retry, RunLog
 from .state import RunState
+
+T = TypeVar("T")
 
 #: The pause before each attempt at a write.
 PAUSES = (0.0, 0.010, 0.020)
 #: Other runs share the commit, and wait for all of it.
 MAX_BATCH_EVENTS = 256
 #: Answers of the store, which another attempt would not change.
-REFUSALS = (FencedError, DuplicateRunError, ContextExpiredError)
+REFUSALS = (FencedError, OverruledError, *REFUSED_STARTS)
 
 
 class Writer:
@@ -90,6 +93,10 @@ class Writer:
             await self._waiters.park()
         return self.released >= seq
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._has_task or self.error is not None
+
     async def wait_until(self, is_stored: Callable[[], bool]) -> None:
         """Wait until the condition holds after a write, or no more will be written."""
         while not is_stored() and self.error is None:
@@ -104,10 +111,10 @@ class Writer:
             self._allowance = self._timeout
             self._deadline = (self._clock() if since is None else since) + self._allowance
 
-    async def write_end(self, event: StoredEvent) -> Exception | None:
-        """Write the run-end event in the calling task, since the run's nursery has closed."""
+    async def write_now(self, write: Callable[[Retry], Awaitable[T]]) -> T:
+        """Make a write in the calling task, before the run's nursery has opened or after it has closed."""
         try:
-            return await self.log.write_end(event, self.error is not None, self.retry)
+            return await write(self.retry)
         finally:
             self._shield.close()
 
@@ -140,7 +147,7 @@ class Writer:
         return error
 
     def _share_timeout_if_cancelled(self, since: float) -> None:
-        """During `write_end` no task is left to notice a cancellation as it comes, so assume the earliest time (G4)."""
+        """During `write_now` no task is left to notice a cancellation as it comes, so assume the earliest time (G4)."""
         if trio.current_effective_deadline() == -math.inf:
             self.share_one_timeout(None if self._has_task else since)
 
@@ -154,7 +161,7 @@ class Writer:
                 through = batch[-1][1].seq if batch else 0
                 error = await self.log.write(events, through if len(batch) < len(outbox) else None, self.retry)
                 # A failed write of progress alone does not fail a run that has stopped: no event was lost.
-                if error and (outbox or self._state.is_open):
+                if error and (outbox or self._state.is_open or isinstance(error, OverruledError)):
                     self._fail(error)
                     return
                 await self._release_through(through)
@@ -169,6 +176,8 @@ class Writer:
             self._shield.close()
         self._has_task = False
         self._idle.end_work()
+        if self._waiters:
+            self._waiters.unpark_all()
 
     async def _release_through(self, seq: int) -> None:
         """Release what was written, and the transient events after it, which need not wait for the next write."""

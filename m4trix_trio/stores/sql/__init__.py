@@ -3,8 +3,8 @@
 - `store`: `SqlStore`, whose methods hand their work to the threads.
 - `threads`: runs blocking work off the Trio loop, groups appends into one commit, and retries lost connections.
 - `events`: reads a context's events.
-- `writes`: appends and deletes, and changes the rows of recoverable runs in the same transaction.
-- `runs`: leases, and taking over the runs of a plane that is gone.
+- `writes`: appends, and changes the runs' claims and rows in the same transaction. `deleting` removes contexts.
+- `claims`: leases, the line of each context, and taking over the runs of a plane that is gone.
 - `schema`: the tables and their format versions.
 - `database`: what all these ask of a database. `sqlite` and `postgres` supply it, and are imported only when opened.
 """

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any, Protocol
 
-from ...core.envelope import now_ms
 from ...core.errors import StoreError, StoreFormatError
 
 #: Whether anyone still waits for the answer.
@@ -23,6 +22,8 @@ class Connection(ABC):
 
     #: Ends a select whose rows must not change before the commit.
     for_update = ""
+    #: The same, but it leaves out the rows that another transaction has locked.
+    skip_locked = ""
 
     @abstractmethod
     def execute(self, statement: str, *parameters: object) -> list[Any]:
@@ -34,9 +35,9 @@ class Connection(ABC):
     ) -> Select:
         """One arm of a union: the position and body of the events of one `name` or `run_id`, through its index."""
 
+    @abstractmethod
     def now(self) -> int:
-        """The database's time, in milliseconds since the epoch."""
-        return now_ms()
+        """Milliseconds, by a clock that all who use the database share. It times leases."""
 
     def with_rows(
         self, columns: str, rows: Sequence[Sequence[object]], statement: str, *parameters: object
@@ -57,6 +58,7 @@ class Database(Protocol):
 
     #: Whether a transaction can get past another that is waiting.
     writes_in_parallel: bool
+    is_read_only: bool
 
     def reading(self, wanted: StillWanted) -> AbstractContextManager[Connection]: ...
 

@@ -13,26 +13,21 @@ from .database import Connection
 #: SQLite takes at most 500 selects in one compound statement.
 _NAMES_AT_ONCE = 200
 
-#: A row of `events`.
-EventRow = tuple[int, int, str, str, str, bytes]
-
 
 class SqlLog(ContextLog):
-    """Reads go to the database. An append works on what its group looked up, and leaves rows for it to insert."""
+    """Its `append` only checks. `writes.py` inserts the rows, for many contexts at once."""
 
-    __slots__ = ("_db", "_generation", "_size", "added", "id", "positions", "runs")
+    __slots__ = ("_db", "_generation", "_size", "id")
 
     def __init__(self, db: Connection, id: int, generation: str, size: int) -> None:
         self._db = db
         self.id, self._generation, self._size = id, generation, size
-        self.positions: dict[str, int] = {}
-        self.runs: set[str] = set()
-        self.added: list[EventRow] = []
 
     @classmethod
-    def of(cls, db: Connection, key: StoreKey) -> Self:
+    def of(cls, db: Connection, key: StoreKey, *, less: int = 0) -> Self:
+        """`less` is how many events its size counts that are not inserted yet."""
         rows = db.execute("SELECT id, generation, size FROM contexts WHERE namespace = ? AND context_id = ?", *key)
-        return cls(db, *rows[0]) if rows else cls(db, -1, "", 0)
+        return cls(db, rows[0][0], rows[0][1], rows[0][2] - less) if rows else cls(db, -1, "", 0)
 
     @property
     def generation(self) -> str:
@@ -43,10 +38,12 @@ class SqlLog(ContextLog):
         return self._size
 
     def position_of(self, event_id: str) -> int | None:
-        return self.positions.get(event_id)
+        rows = self._db.execute("SELECT position FROM events WHERE context = ? AND event_id = ?", self.id, event_id)
+        return int(rows[0][0]) if rows else None
 
     def has_run(self, run_id: str) -> bool:
-        return run_id in self.runs
+        query = "SELECT min(position) FROM events WHERE context = ? AND run_id = ?"
+        return self._db.execute(query, self.id, run_id)[0][0] is not None
 
     def run(self, run_id: str) -> list[StoredEvent]:
         query = "SELECT body FROM events WHERE context = ? AND run_id = ? ORDER BY position"
@@ -89,18 +86,10 @@ class SqlLog(ContextLog):
         ]
 
     def extend(self, events: Sequence[StoredEvent]) -> bool:
-        if self.positions and any(event.event_id in self.positions for event in events):
-            return False
-        for event in events:
-            event_id = event.event_id
-            self.added.append((self.id, self._size, event_id, event.stamp.run_id, event.name, event.to_json()))
-            self.positions[event_id] = self._size
-            self.runs.add(event.stamp.run_id)
-            self._size += 1
-        return True
+        return all(self.position_of(event.event_id) is None for event in events)
 
 
 def list_keys(db: Connection, namespace: str | None) -> list[StoreKey]:
-    where, parameters = ("", ()) if namespace is None else ("WHERE namespace = ?", (namespace,))
-    query = f"SELECT namespace, context_id FROM contexts {where} ORDER BY namespace, context_id"
+    where, parameters = ("", ()) if namespace is None else ("AND namespace = ?", (namespace,))
+    query = f"SELECT namespace, context_id FROM contexts WHERE size > 0 {where} ORDER BY namespace, context_id"
     return [StoreKey(*row) for row in db.execute(query, *parameters)]

@@ -81,6 +81,7 @@ class _InterruptibleConnection(psycopg.Connection[Any]):
 
 class _Connection(Connection):
     for_update = " FOR UPDATE"
+    skip_locked = " FOR UPDATE SKIP LOCKED"
 
     def __init__(self, parameters: dict[str, Any], schema: str, read_only: bool) -> None:
         self.raw = raw = _InterruptibleConnection.connect(
@@ -170,7 +171,7 @@ class Postgres:
         if "," in self._parameters.get("host", "") and not read_only:  # else libpq takes the first, even a standby
             self._parameters.setdefault("target_session_attrs", "read-write")
         self._schema = schema
-        self._read_only = read_only
+        self.is_read_only = read_only
         self._idle: deque[_Connection] = deque()
         deadline = time.monotonic() + OPEN_SECONDS
 
@@ -197,7 +198,7 @@ class Postgres:
 
     @contextmanager
     def writing(self, wanted: StillWanted) -> Iterator[Connection]:
-        if self._read_only:
+        if self.is_read_only:
             raise StoreError(f"{self} was opened with read_only=True.")
         with self._using(wanted) as db, db.transaction():
             yield db
@@ -213,7 +214,7 @@ class Postgres:
     def _take(self) -> _Connection:
         with suppress(IndexError):
             return self._idle.pop()
-        return _Connection(self._parameters, self._schema, self._read_only)
+        return _Connection(self._parameters, self._schema, self.is_read_only)
 
     @contextmanager
     def _using(self, wanted: StillWanted) -> Iterator[_Connection]:
@@ -247,9 +248,9 @@ class Postgres:
         query = "SELECT relname FROM pg_class WHERE relnamespace = $1"
         tables = {name for (name,) in db.raw.execute(query, schema)} if schema else set()
         version = self._version(db, tables) if tables else 0
-        if self._read_only and not version:
+        if self.is_read_only and not version:
             raise StoreFormatError(f"{self} is empty: nothing has been stored in it yet.")
-        if version < FORMAT_VERSION and not self._read_only:
+        if version < FORMAT_VERSION and not self.is_read_only:
             if not schema:
                 db.raw.execute(f"CREATE SCHEMA {Identifier(self._schema).as_string(db.raw)}")
             if not version:

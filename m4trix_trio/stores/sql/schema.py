@@ -44,8 +44,63 @@ RECOVERY_TABLES = (
     "CREATE INDEX runs_by_family ON runs (family)",
 )
 
+RUN_TABLES = (
+    """CREATE TABLE claims (
+        token {text} PRIMARY KEY,
+        context {integer} NOT NULL,
+        run_id {text} NOT NULL,
+        network {text} NOT NULL,
+        family {text} NOT NULL,
+        owner {text} NOT NULL,
+        fence {integer} NOT NULL,
+        deaths {integer} NOT NULL,
+        recoverable {integer} NOT NULL,
+        place {integer},
+        due {integer},
+        decided {integer} NOT NULL,
+        cancel {text},
+        refused_by {text},
+        start {blob} NOT NULL,
+        progress {blob} NOT NULL
+    )""",
+    """INSERT INTO claims
+        SELECT token, context, run_id, network, family, owner, fence, deaths, 1, 0, 0, 0, NULL, NULL, charter, progress
+        FROM runs""",
+    "DROP TABLE runs",
+    "DROP TABLE planes",
+    """CREATE TABLE planes (
+        id {text} PRIMARY KEY,
+        network {text} NOT NULL,
+        recovers {integer} NOT NULL,
+        renewed {integer} NOT NULL,
+        expires {integer} NOT NULL
+    )""",
+    """CREATE TABLE runs (
+        context {integer} NOT NULL,
+        run_id {text} NOT NULL,
+        namespace {text} NOT NULL,
+        parent_id {text},
+        status {text} NOT NULL,
+        kind {text},
+        started {integer} NOT NULL,
+        ended {integer},
+        usage {text},
+        own_usage {text},
+        error {text},
+        PRIMARY KEY (context, run_id)
+    )""",
+    "CREATE INDEX runs_by_time ON runs (started)",
+    "CREATE INDEX runs_by_status ON runs (status, started)",
+    "CREATE INDEX runs_by_principal ON runs (namespace, started)",
+    "CREATE INDEX claims_by_owner ON claims (network, owner, recoverable, due)",
+    "CREATE INDEX claims_by_family ON claims (family)",
+    "CREATE INDEX claims_by_run ON claims (context, run_id)",
+    "CREATE INDEX claims_by_place ON claims (context, place)",
+    "CREATE INDEX claims_cancelled ON claims (owner) WHERE cancel IS NOT NULL",
+)
+
 #: What makes each format version from the one before. Both stores number them alike.
-MIGRATIONS = HISTORY_TABLES, RECOVERY_TABLES
+MIGRATIONS = HISTORY_TABLES, RECOVERY_TABLES, RUN_TABLES
 FORMAT_VERSION = len(MIGRATIONS)
 
 

@@ -46,6 +46,10 @@ class _Connection(Connection):
         )
         return text, (context, value, low, high)
 
+    def now(self) -> int:
+        """All processes of a machine share this clock, and setting the time does not move it."""
+        return time.monotonic_ns() // 1_000_000
+
     def execute(self, statement: str, *parameters: object) -> list[Any]:
         return self._raw.execute(statement, parameters).fetchall()
 
@@ -60,6 +64,7 @@ class SqliteFile:
                 f"{sqlite3.sqlite_version}. Use a Python with a newer SQLite, or the PostgreSQL store."
             )
         self._path = path
+        self.is_read_only = read_only
         self._readers: deque[sqlite3.Connection] = deque()
         self._writer: sqlite3.Connection | None = None
         self._damage: str | None = None

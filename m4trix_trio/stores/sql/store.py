@@ -13,20 +13,23 @@ from ...core.hosting import require_trio
 from ...core.principal import Principal
 from ...core.scheduling import ungrouped
 from ..interface import ANY, OWN_NAMESPACES, PAGE_EVENTS, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
+from ..ledger import same_as_ledger
+from .claims import SqlLedger
 from .database import Database
+from .deleting import IS_IN_USE, delete_contexts
 from .events import SqlLog, list_keys
-from .runs import SqlLedger
 from .threads import DatabaseThreads
-from .writes import Append, delete_contexts
+from .writes import Append
 
 
 class SqlStore(Store):
     """What `open_sqlite_store` and `open_postgres_store` give."""
 
-    def __init__(self, threads: DatabaseThreads) -> None:
+    def __init__(self, threads: DatabaseThreads, is_read_only: bool = False) -> None:
         self._threads = threads
-        self.ledger = SqlLedger(threads)
+        self.ledger = SqlLedger(threads, is_read_only)
 
+    @same_as_ledger
     async def append(
         self,
         key: StoreKey,
@@ -69,14 +72,15 @@ class SqlStore(Store):
     async def delete_contexts(self, *, older_than: float | None = None, principal: Principal | None = None) -> int:
         """Delete the contexts with no event in the last `older_than` seconds, or a principal's. Return how many.
 
-        Given both, it deletes those that are both. It goes a few hundred at a time, so that runs go on meanwhile.
+        A context with an unfinished run is never old. Given both, it deletes those that are both.
+        It goes a few hundred at a time, so that runs go on meanwhile.
         """
         if older_than is None and principal is None:
             raise ArgumentError("Say which contexts to delete, with older_than=, principal= or both.")
         conditions: dict[str, object] = {f"substr(namespace, 1, {len(OWN_NAMESPACES)}) <> ?": OWN_NAMESPACES}
         if older_than is not None:
             age = checks.amount("older_than", older_than, zero=True)
-            conditions["updated <= ?"] = int(max(now_ms() - age * 1000, -1))
+            conditions[f"updated <= ? AND NOT {IS_IN_USE}"] = int(max(now_ms() - age * 1000, -1))
         if principal is not None:
             conditions["namespace = ?"] = StoreKey.namespace_of(principal)
         condition, deleted, after = " AND ".join([*conditions, "(namespace, context_id) > (?, ?)"]), 0, ("", "")
@@ -91,11 +95,11 @@ class SqlStore(Store):
 @asynccontextmanager
 async def open_sql_store(connect: Callable[[], Database]) -> AsyncIterator[SqlStore]:
     require_trio()
-    threads = DatabaseThreads(await trio.to_thread.run_sync(connect))
+    threads = DatabaseThreads(database := await trio.to_thread.run_sync(connect))
     with ungrouped:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(threads.serve, name="m4trix store")
             try:
-                yield SqlStore(threads)
+                yield SqlStore(threads, database.is_read_only)
             finally:
                 threads.close()

@@ -1,24 +1,32 @@
-"""Changing history in SQL tables.
+"""Appending to history in SQL tables, with the claims and rows of the runs, for many runs in one transaction.
 
-A context's row is locked before its events are touched, and stays so until the commit. So its positions are
-committed in order, whoever writes. Rows are locked in the order of their keys, so that writers do not deadlock.
+A context's row is locked before its events or its line are touched, and stays so until the commit. So its positions
+are committed in order, whoever writes. Rows are locked in the order of their keys, so that writers do not deadlock.
+
+One query finds the appends that may have to be refused. When it finds none, no statement depends on another's result.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgspec
 
 from ...core.envelope import StoredEvent, new_id, now_ms
 from ...core.errors import ArgumentError, ContextExpiredError, DuplicateRunError, FencedError
-from ..interface import AnyHead, StoreKey
-from ..ledger import Claim, Entry
+from ..interface import ANY, AnyHead, StoreKey, context_busy, duplicate_run
+from ..ledger import NOBODY, CancelledInStoreError, ClaimLostError, Entry
+from ..run_info import RunSummary
 from .database import Connection
-from .events import EventRow, SqlLog
+from .events import SqlLog
 
 _BYTES_AT_ONCE = 32 * 1024 * 1024
-CONTEXTS_AT_ONCE = 500
-#: The claim has the run's current fence.
-_CURRENT = "runs.token = given.token AND runs.fence = given.fence"
+#: Joins `given` to its contexts.
+_CONTEXTS = "given CROSS JOIN contexts WHERE contexts.namespace = given.namespace AND contexts.context_id = given.name"
+_HELD = f"claims.token = given.token AND claims.fence = given.fence AND claims.owner <> '{NOBODY}'"
+#: The place in line of a run that found its context free. Runs that never wait have the place 0.
+_FIRST_PLACE = 1
+
+_encode = msgspec.json.Encoder().encode
 
 
 class Append(msgspec.Struct, gc=False):
@@ -26,142 +34,277 @@ class Append(msgspec.Struct, gc=False):
     events: Sequence[StoredEvent]
     expected_head: str | AnyHead | None
     new_run: bool
-    #: For a run that can be recovered. Only then may there be no events.
+    #: For a run of a plane. Only then may there be no events.
     entry: Entry | None = None
 
+    @property
+    def run_id(self) -> str:
+        return self.events[0].stamp.run_id if self.entry is None else self.entry.run_id
 
-class RunRecords:
-    """The rows of `runs` that a group of appends changes. Changing a row also checks its fence."""
-
-    def __init__(self, db: Connection, entries: Sequence[Entry]) -> None:
-        self._db = db
-        self._opened: list[tuple[object, ...]] = []
-        going_on = [(*each.claim, each.progress) for each in entries if each.progress and not each.opening]
-        ended = [each.claim for each in entries if each.progress is None]
-        parents = [each.opening.parent for each in entries if each.opening and each.opening.parent]
-        select = f"SELECT runs.token, runs.fence FROM given CROSS JOIN runs WHERE {_CURRENT}"
-        update = (
-            f"UPDATE runs SET progress = given.progress FROM given WHERE {_CURRENT} RETURNING runs.token, runs.fence"
-        )
-        delete = "DELETE FROM runs WHERE (token, fence) IN (SELECT token, fence FROM given) RETURNING token, fence"
-        self._held: set[Claim] = {
-            *db.with_rows("token, fence", parents, select + db.for_update),
-            *db.with_rows("token, fence, progress", going_on, update),
-            *db.with_rows("token, fence", ended, delete),
-        }
-
-    def admits(self, entry: Entry) -> bool:
-        claim = entry.opening.parent if entry.opening else entry.claim
-        return claim is None or claim in self._held
-
-    def refusal(self, key: StoreKey, entry: Entry) -> Exception:
-        query = "SELECT 1 FROM events WHERE context = ? AND event_id > ? AND event_id < ? LIMIT 1"
-        token = entry.claim[0]
-        if entry.opening or self._db.execute(query, SqlLog.of(self._db, key).id, token, f"{token}."):
-            return FencedError("Another plane has taken the run over.")
-        return ContextExpiredError(f"Context {key.context_id!r} was deleted while this run was live in it.")
-
-    def open(self, entry: Entry, context: int, run_id: str) -> None:
-        """The entry's events are new to the store."""
-        if (opening := entry.opening) is not None:
-            row = *entry.claim, context, run_id, opening.network, opening.family, opening.owner, opening.charter
-            self._opened.append((*row, entry.progress))
-
-    def save(self) -> None:
-        columns = "token, fence, context, run_id, network, family, owner, charter, progress"
-        self._db.with_rows(columns, self._opened, f"INSERT INTO runs ({columns}, deaths) SELECT *, 0 FROM given")
+    @property
+    def on_busy(self) -> str:
+        return "parallel" if self.entry is None or self.entry.opening is None else self.entry.opening.on_busy
 
 
-def append_all(db: Connection, appends: Sequence[Append]) -> list[str | Exception]:
-    """Return the cursor or the refusal of each. However many there are, it usually takes three statements."""
+def append_all(db: Connection, appends: Sequence[Append]) -> list[Any]:
+    """Return the refusal of each, or else its cursor, or for one that joins a line whether it is first."""
+    return [result for part in _independent_parts(appends) for result in _append_part(db, part)]
+
+
+def _independent_parts(appends: Sequence[Append]) -> Iterator[Sequence[Append]]:
+    """Split the group wherever the check of one append must see what an earlier one wrote."""
+    first, keys, runs = 0, set[StoreKey](), set[tuple[StoreKey, str]]()
+    for index, append in enumerate(appends):
+        looks_at_context = append.expected_head is not ANY or append.on_busy != "parallel"
+        run = append.key, append.run_id
+        if run in runs or (looks_at_context and append.key in keys):
+            yield appends[first:index]
+            first, keys, runs = index, set(), set()
+        keys.add(append.key)
+        runs.add(run)
+    yield appends[first:]
+
+
+def _append_part(db: Connection, appends: Sequence[Append]) -> list[Any]:
+    growth = _growth(appends)
+    contexts = _lock_contexts(db, growth)
+    results: dict[int, Any] = {}
+    for index in _suspects(db, appends, growth):
+        log = SqlLog.of(db, appends[index].key, less=growth.get(appends[index].key, 0))
+        if (result := _examine(db, log, appends[index])) is not None:
+            results[index] = result
+    accepted = [append for index, append in enumerate(appends) if index not in results]
+    ends = {key: size - growth[key] for key, (_, size) in contexts.items()}
+    _shrink(db, [appends[index] for index in results])
+    _insert_events(db, accepted)
+    places = _write_claims(db, accepted)
+    _write_rows(db, accepted)
+    gone = [append.key for index, append in enumerate(appends) if index in results or _only_withdraws(append)]
+    _delete_if_empty(db, gone)
+    for index, append in enumerate(appends):
+        if index in results:
+            continue
+        if append.events:
+            ends[append.key] += len(append.events)
+            results[index] = f"{contexts[append.key][0]}:{ends[append.key] - 1}"
+        else:
+            results[index] = append.entry is not None and places.get(append.entry.claim[0]) == _FIRST_PLACE
+    return [results[index] for index in range(len(appends))]
+
+
+def _only_withdraws(append: Append) -> bool:
+    return not append.events and append.entry is not None and append.entry.progress is None
+
+
+def _growth(appends: Sequence[Append]) -> dict[StoreKey, int]:
+    """For each context that has to be locked, how many events it gets."""
     growth: dict[StoreKey, int] = {}
     for append in appends:
-        if append.events:
+        if append.events or append.new_run or _only_withdraws(append):
             growth[append.key] = growth.get(append.key, 0) + len(append.events)
-    logs = _lock(db, growth)
-    _look_up(db, logs, [append for append in appends if append.events])
-    records = RunRecords(db, [append.entry for append in appends if append.entry])
-    results: list[str | Exception] = []
-    for append in appends:
-        try:
-            results.append(_append(logs.get(append.key), append, records))
-        except (FencedError, ContextExpiredError, DuplicateRunError, ArgumentError) as refusal:
-            results.append(refusal)
-    records.save()
-    columns = "context, position, event_id, run_id, name, body"
-    for rows in _in_parts([row for log in logs.values() for row in log.added]):
-        db.with_rows(columns, rows, f"INSERT INTO events ({columns}) SELECT * FROM given")
-    short = [(log.id, log.size) for key, log in logs.items() if len(log.added) < growth[key]]
-    db.with_rows("id, size", short, "UPDATE contexts SET size = given.size FROM given WHERE contexts.id = given.id")
-    _delete(db, [(id,) for id, size in short if not size])
-    return results
+    return growth
 
 
-def _append(log: SqlLog | None, append: Append, records: RunRecords) -> str:
-    entry, events = append.entry, append.events
-    # The record goes with the run's end, so an end that is repeated finds none.
-    if entry and not records.admits(entry) and (entry.progress or not log or events[-1].event_id not in log.positions):
-        raise records.refusal(append.key, entry)
-    if log is None or not events:
-        return ""
-    size, cursor = log.size, log.append(append.key, events, append.expected_head, append.new_run)
-    if entry is not None and log.size > size:
-        records.open(entry, log.id, events[0].stamp.run_id)
-    return cursor
+def _lock_contexts(db: Connection, growth: dict[StoreKey, int]) -> dict[StoreKey, tuple[str, int]]:
+    """Make each context's row what it will be if nothing is refused, and return its generation and that size.
 
-
-def _lock(db: Connection, growth: dict[StoreKey, int]) -> dict[StoreKey, SqlLog]:
-    """Make each context's row what it will be if nothing is refused, and return its log as it was.
-
-    A cursor is only ever compared within its context, so those made together can share a generation.
+    A cursor is only ever compared within its context, so contexts that are made together can share a generation.
     """
     rows = db.with_rows(
-        "namespace, context_id, growth",
+        "namespace, name, growth",
         sorted((*key, count) for key, count in growth.items()),
         "INSERT INTO contexts (namespace, context_id, size, generation, updated) SELECT *, ?, ? FROM given WHERE true"
         " ON CONFLICT (namespace, context_id)"
         " DO UPDATE SET size = contexts.size + excluded.size, updated = excluded.updated"
-        " RETURNING namespace, context_id, id, generation, size",
+        " RETURNING namespace, context_id, generation, size",
         new_id(),
         now_ms(),
     )
-    return {row[:2]: SqlLog(db, row[2], row[3], row[4] - growth[row[:2]]) for row in rows}
+    return {row[:2]: row[2:] for row in rows}
 
 
-def _look_up(db: Connection, logs: dict[StoreKey, SqlLog], appends: Sequence[Append]) -> None:
-    """Tell each log which of the events and new runs it has already."""
-    known = [(logs[append.key], append) for append in appends if logs[append.key].size]
-    by_id = {log.id: log for log, _ in known}
-    events = [(log.id, event.event_id) for log, append in known for event in append.events]
-    position = "SELECT position FROM events WHERE context = given.context AND event_id = given.id"
-    query = f"SELECT context, id, ({position}) FROM given WHERE ({position}) IS NOT NULL"
-    for context, event_id, found in db.with_rows("context, id", events, query):
-        by_id[context].positions[event_id] = found
-    runs = [(log.id, append.events[0].stamp.run_id) for log, append in known if append.new_run]
-    first = "SELECT min(position) FROM events WHERE context = given.context AND run_id = given.id"
-    for context, run_id in db.with_rows(
-        "context, id", runs, f"SELECT context, id FROM given WHERE ({first}) IS NOT NULL"
-    ):
-        by_id[context].runs.add(run_id)
+# Checking
 
 
-def _in_parts(rows: list[EventRow]) -> Iterator[list[EventRow]]:
-    first = size = 0
-    for index, row in enumerate(rows):
-        if (size := size + len(row[-1])) > _BYTES_AT_ONCE:
-            yield rows[first:index]
-            first, size = index, len(row[-1])
-    yield rows[first:]
+def _suspects(db: Connection, appends: Sequence[Append], growth: dict[StoreKey, int]) -> list[int]:
+    """The indexes of the appends that are stored already, or must be refused. This locks the claims of the rest."""
+    claims, events, new_runs, heads = [], [], [], []
+    for index, append in enumerate(appends):
+        key, entry = append.key, append.entry
+        if entry and (claim := entry.opening.parent if entry.opening else entry.claim):
+            claims.append((index, *claim, int(entry.unless_cancelled)))
+        # A run repeats a batch only whole.
+        events += [(index, *key, event.event_id) for event in (append.events[-1:] if entry else append.events)]
+        if append.new_run:
+            new_runs.append((index, *key, append.run_id, int(append.on_busy == "reject")))
+        if (head := append.expected_head) is not ANY:
+            generation, _, position = (head or ":-1").rpartition(":")
+            size = int(position) + 1 if position.lstrip("-").isdecimal() and len(position) < 18 else -1
+            heads.append((index, *key, generation, size + growth[key]))
+    is_held = f"SELECT 1 FROM claims WHERE {_HELD} AND (given.strict = 0 OR cancel IS NULL){db.for_update}"
+    is_stored = "SELECT 1 FROM events WHERE context = contexts.id AND event_id = given.id"
+    has_events = "SELECT min(position) FROM events WHERE context = contexts.id AND run_id = given.id"
+    has_claim = "SELECT 1 FROM claims WHERE context = contexts.id AND run_id = given.id"
+    first_place = "SELECT min(place) FROM claims WHERE context = contexts.id"
+    queries: list[tuple[str, Sequence[Sequence[object]], str]] = [
+        ("number, token, fence, strict", claims, f"given WHERE NOT EXISTS ({is_held})"),
+        ("number, namespace, name, id", events, f"{_CONTEXTS} AND EXISTS ({is_stored})"),
+        (
+            "number, namespace, name, id, rejects",
+            new_runs,
+            f"{_CONTEXTS} AND (({has_events}) IS NOT NULL OR EXISTS ({has_claim})"
+            f" OR given.rejects = 1 AND ({first_place}) IS NOT NULL)",
+        ),
+        (
+            "number, namespace, name, generation, size",
+            heads,
+            f"{_CONTEXTS} AND (contexts.size <> given.size OR given.generation NOT IN ('', contexts.generation))",
+        ),
+    ]
+    found = (db.with_rows(columns, rows, f"SELECT number FROM {source}") for columns, rows, source in queries)
+    return sorted({number for rows in found for (number,) in rows})
 
 
-def delete_contexts(db: Connection, condition: str, parameters: Sequence[object]) -> list[StoreKey]:
-    """Delete the first `CONTEXTS_AT_ONCE` that meet a condition, and return their keys."""
-    query = f"SELECT id, namespace, context_id FROM contexts WHERE {condition} ORDER BY namespace, context_id LIMIT ?"
-    rows = db.execute(query + db.for_update, *parameters, CONTEXTS_AT_ONCE)
-    _delete(db, [row[:1] for row in rows])
-    return [StoreKey(*row[1:]) for row in rows]
+def _examine(db: Connection, log: SqlLog, append: Append) -> Any:
+    """The refusal of a suspect, or its earlier result if it is a repeat. None if it may be written after all."""
+    key, entry, events = append.key, append.entry, append.events
+    try:
+        if events and (cursor := log.cursor_of(events[-1].event_id)) is not None:
+            return cursor
+        if entry is not None and (result := _examine_claim(db, log, key, entry, has_events=bool(events))) is not None:
+            return result
+        if events:
+            log.append(key, events, append.expected_head, append.new_run)
+        if append.new_run:
+            query = "SELECT 1 FROM claims WHERE context = ? AND run_id = ?"
+            if log.has_run(append.run_id) or db.execute(query, log.id, append.run_id):
+                raise duplicate_run(key, append.run_id)
+    except (FencedError, DuplicateRunError, ArgumentError) as refusal:
+        return refusal
+    return context_busy(key) if append.on_busy == "reject" else None
 
 
-def _delete(db: Connection, ids: Sequence[tuple[int]]) -> None:
-    for table, column in ("runs", "context"), ("events", "context"), ("contexts", "id"):
-        db.with_rows("id", ids, f"DELETE FROM {table} WHERE {column} IN (SELECT id FROM given)")
+def _examine_claim(db: Connection, log: SqlLog, key: StoreKey, entry: Entry, *, has_events: bool) -> Any:
+    def look(token: str) -> Any:
+        rows = db.execute("SELECT fence, owner, cancel, place FROM claims WHERE token = ?", token)
+        return rows[0] if rows else None
+
+    if entry.opening is not None and (made := look(entry.claim[0])):
+        return made[3] == _FIRST_PLACE
+    if (claim := entry.opening.parent if entry.opening else entry.claim) is None:
+        return None
+    if (row := look(claim[0])) and row[0] == claim[1] and row[1] != NOBODY:
+        return CancelledInStoreError(row[2]) if entry.unless_cancelled and row[2] is not None else None
+    query = "SELECT 1 FROM events WHERE context = ? AND event_id > ? AND event_id < ? LIMIT 1"
+    if row or entry.opening or not has_events or db.execute(query, log.id, claim[0], f"{claim[0]}."):
+        return ClaimLostError("Another plane has taken the run over.")
+    return ContextExpiredError(f"Context {key.context_id!r} was deleted, or this run lost its place in it.")
+
+
+# Writing
+
+
+def _shrink(db: Connection, refused: Sequence[Append]) -> None:
+    db.with_rows(
+        "namespace, name, growth",
+        [(*key, count) for key, count in _growth(refused).items() if count],
+        "UPDATE contexts SET size = size - given.growth FROM given"
+        " WHERE contexts.namespace = given.namespace AND contexts.context_id = given.name",
+    )
+
+
+def _insert_events(db: Connection, appends: Sequence[Append]) -> None:
+    """Each context's size counts these events already, so their positions are counted back from it."""
+    left, rows, size = _growth(appends), list[tuple[object, ...]](), 0
+    statement = (
+        "INSERT INTO events (context, position, event_id, run_id, name, body)"
+        f" SELECT contexts.id, contexts.size - back, given.id, run_id, event_name, body FROM {_CONTEXTS}"
+    )
+    columns = "namespace, name, back, id, run_id, event_name, body"
+    for append in appends:
+        for event in append.events:
+            body = event.to_json()
+            rows.append((*append.key, left[append.key], event.event_id, event.stamp.run_id, event.name, body))
+            left[append.key] -= 1
+            if (size := size + len(body)) > _BYTES_AT_ONCE:
+                db.with_rows(columns, rows, statement)
+                rows, size = [], 0
+    db.with_rows(columns, rows, statement)
+
+
+def _write_claims(db: Connection, appends: Sequence[Append]) -> dict[str, int]:
+    """Return the place of each new claim."""
+    opened, going_on, over, interrupting = [], [], [], []
+    for append in appends:
+        if (entry := append.entry) is None:
+            continue
+        if (new := entry.opening) is not None and entry.progress is not None:
+            fixed = entry.run_id, new.network, new.family, new.owner, int(new.is_recoverable), new.start
+            waits = int(new.on_busy != "parallel")
+            opened.append((*append.key, waits, entry.claim[0], *fixed, entry.progress, int(entry.is_decided)))
+            if new.on_busy == "interrupt":
+                interrupting.append(append.key)
+        elif entry.progress is not None:
+            going_on.append((entry.claim[0], entry.progress, int(entry.is_decided)))
+        elif new is None:
+            over.append(entry.claim[:1])
+    db.with_rows("token", over, "DELETE FROM claims WHERE token IN (SELECT token FROM given)")
+    db.with_rows(
+        "token, progress, decided",
+        going_on,
+        "UPDATE claims SET progress = given.progress, decided = given.decided FROM given"
+        " WHERE claims.token = given.token",
+    )
+    db.with_rows(
+        "namespace, name",
+        interrupting,
+        f"{CANCEL} AND place IS NOT NULL AND context IN (SELECT contexts.id FROM {_CONTEXTS})",
+        "interrupted",
+    )
+    columns = "token, run_id, network, family, owner, recoverable, start, progress, decided"
+    next_place = f"SELECT coalesce(max(place) + 2, {_FIRST_PLACE}) FROM claims WHERE context = contexts.id"
+    return dict(
+        db.with_rows(
+            f"namespace, name, waits, {columns}",
+            opened,
+            f"INSERT INTO claims (context, place, fence, deaths, due, {columns})"
+            f" SELECT contexts.id, CASE waits WHEN 0 THEN 0 ELSE ({next_place}) END, 0, 0, 0, {columns}"
+            f" FROM {_CONTEXTS} RETURNING token, place",
+        )
+    )
+
+
+#: Stores the reason for cancelling some runs. One that has no owner is then due, even if planes have refused it.
+CANCEL = "UPDATE claims SET cancel = ?, due = 0, refused_by = NULL WHERE cancel IS NULL AND decided = 0"
+
+
+def _write_rows(db: Connection, appends: Sequence[Append]) -> None:
+    rows = [_row(each, each.entry.summary) for each in appends if each.entry and each.entry.summary]
+    changing = "status", "kind", "ended", "usage", "own_usage", "error"
+    db.with_rows(
+        "namespace, name, run_id, parent_id, started, status, kind, ended, usage, own_usage, error",
+        rows,
+        f"INSERT INTO runs (context, namespace, run_id, parent_id, started, {', '.join(changing)})"
+        " SELECT contexts.id, given.namespace, run_id, nullif(parent_id, ''), started, status, nullif(kind, ''),"
+        f" nullif(ended, 0), nullif(usage, ''), nullif(own_usage, ''), nullif(error, '') FROM {_CONTEXTS}"
+        f" ON CONFLICT (context, run_id) DO UPDATE SET {', '.join(f'{name} = excluded.{name}' for name in changing)}",
+    )
+
+
+def _row(append: Append, summary: RunSummary) -> tuple[object, ...]:
+    """A column of nothing but NULLs would have no type, so each has an empty value that stands for NULL."""
+    started = _microseconds(append.events[0]) if append.events else 0
+    ended = 0 if summary.status in ("running", "waiting") else _microseconds(append.events[-1])
+    usages = ("" if usage is None else _encode(usage).decode() for usage in (summary.usage, summary.own_usage))
+    known = append.run_id, summary.parent_id or "", started, summary.status, summary.kind or "", ended
+    return *append.key, *known, *usages, summary.error or ""
+
+
+def _microseconds(event: StoredEvent) -> int:
+    return int(event.time * 1_000_000) or event.stamp.ts * 1000
+
+
+def _delete_if_empty(db: Connection, keys: Sequence[StoreKey]) -> None:
+    is_in_use = "SELECT 1 FROM claims WHERE context = contexts.id"
+    empty = f"SELECT contexts.id FROM {_CONTEXTS} AND size = 0 AND NOT EXISTS ({is_in_use})"
+    db.with_rows("namespace, name", keys, f"DELETE FROM contexts WHERE id IN ({empty})")

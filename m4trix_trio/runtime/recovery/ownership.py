@@ -1,0 +1,185 @@
+"""What a plane on a SQL store does beside its runs: it keeps a lease, looks for what other planes have stored for it,
+takes the runs of those that are gone, and hands its own over when it closes.
+"""
+
+import trio
+
+from ...core.errors import RunUnavailableError
+from ...stores import StoreKey
+from ...stores.ledger import Ledger, Standing
+from ..handles.locator import Prospect
+from ..run.environment import RunEnvironment, RunSpec
+from ..run.run import LiveRun
+from ..run_table import RunTable
+from .claim import ClaimLog
+from .lease import Lease
+from .log import RecoveryLog
+from .owner import Owner
+from .takeover import Takeover
+
+#: A plane opens after taking runs for this long, and takes the rest while it serves.
+OPENING_SECONDS = 0.5
+#: It looks this many times as often while a run is waiting for its turn.
+POLLS_IN_LINE = 4
+#: A closing plane lets its agents work for at most this long while it waits for each of two answers of the store.
+HAND_OVER_SECONDS = 2.0
+
+
+class Ownership:
+    def __init__(
+        self,
+        env: RunEnvironment,
+        table: RunTable,
+        nursery: trio.Nursery,
+        ledger: Ledger,
+        name: tuple[str, str],
+        lease: float,
+        recovers: bool,
+    ) -> None:
+        """`name` is the network's name and the plane's id."""
+        self.recovers = recovers
+        self._table, self._nursery, self._ledger = table, nursery, ledger
+        self._owner = Owner(env, table, ledger, *name)
+        self._lease = Lease(self._owner, lease, recovers)
+        self._takeover = Takeover(self._owner, self._lease, nursery, recovers)
+        self._background = trio.CancelScope(shield=True)
+        #: Set once the runs that had no owner when the plane opened are taken.
+        self._caught_up = trio.Event()
+        self._has_handed_over = False
+        table.notify(self._owner.has_news.set, self._hand_over)
+
+    async def start(self) -> None:
+        if self.recovers:
+            await self._lease.take()
+        else:  # it opens while the store is down, as it would on any other store
+            await self._owner.attempt("renew its lease", self._lease.take)
+        self._nursery.start_soon(self._work_in_background, name="m4trix ownership")
+        with trio.move_on_after(OPENING_SECONDS):
+            await self._caught_up.wait()
+
+    async def catch_up(self) -> None:
+        await self._caught_up.wait()
+
+    async def close(self) -> None:
+        """Every run has left the plane. What is not released now is taken when the lease runs out."""
+        owner = self._owner
+        if not self._background.cancel_called:
+            self._background.cancel()
+            self._caught_up.set()
+            with trio.move_on_after(owner.env.store_timeout, shield=True):
+                await owner.attempt("store the ends of runs", owner.write_pending)
+                await owner.attempt("hand over its runs", lambda: self._ledger.leave(owner.id, owner.network))
+
+    def new_claim(self, spec: RunSpec) -> ClaimLog:
+        """A session's runs cannot go on without the session's fence."""
+        if self.recovers and spec.fence is None:
+            return RecoveryLog(self._owner, self._takeover.probation, spec)
+        return ClaimLog(self._owner, spec)
+
+    # What handles and new runs ask
+
+    async def prospect(self, key: StoreKey, run_id: str) -> Prospect | None:
+        if self._table.is_closing or (standing := await self._ledger.standing(key, run_id)) is None:
+            return None
+        await self._attend(standing)
+        if not standing.lease_left and not standing.is_cancelled and standing.family in self._takeover.refused:
+            raise RunUnavailableError(self._takeover.refused[standing.family])
+        comes_here = self._takeover.would_take(standing)
+        if not (standing.lease_left or comes_here or standing.can_be_taken):
+            return None
+        return Prospect(standing.lease_left, comes_here and (self.recovers or not standing.lease_left))
+
+    async def cancel(self, key: StoreKey, run_id: str, reason: str) -> bool:
+        if (standing := await self._owner.in_time(self._ledger.cancel(key, run_id, reason))) is not None:
+            self._owner.has_news.set()
+            await self._attend(standing)
+        return standing is not None
+
+    async def clear_dead_from_line(self, key: StoreKey) -> bool:
+        first = (await self._owner.in_time(self._ledger.firsts_in_line([key]))).get(key)
+        return first is None or await self._attend(first)
+
+    async def _attend(self, standing: Standing) -> bool:
+        """Take the run if it has no living owner. That is not left half done, whoever asked."""
+        with trio.CancelScope(shield=True):
+            was_taken = not self._table.is_closing and await self._takeover.take_if_abandoned(standing)
+        return was_taken
+
+    # In the background
+
+    async def _work_in_background(self) -> None:
+        with self._background:
+            async with trio.open_nursery() as nursery:
+                for job in self._lease.keep, self._watch, self._take_runs, self._takeover.probation.serve:
+                    nursery.start_soon(job)
+
+    async def _take_runs(self) -> None:
+        owner, next_look = self._owner, 0.0
+        pause = min(self._lease.interval, self._ledger.poll_seconds) if self.recovers else self._lease.interval
+        while True:
+            await owner.attempt("store the ends of runs", owner.write_pending)
+            if trio.current_time() >= next_look:
+                next_look = trio.current_time() + min(self._lease.interval, 1)
+                await owner.attempt("take over runs", self._takeover.release_dead)
+            await owner.attempt("take over runs", self._takeover.take_available)
+            self._caught_up.set()
+            await owner.has_work.wait(pause)
+
+    async def _watch(self) -> None:
+        owner, table, poll = self._owner, self._table, self._ledger.poll_seconds
+        while True:
+            await owner.has_news.wait(poll / POLLS_IN_LINE if table.has_lines else poll)
+            if not table.is_empty:
+                await owner.attempt("look for cancellations", self._deliver_cancellations)
+            if table.has_lines:
+                await owner.attempt("look whose turn it is", self._give_turns)
+
+    async def _deliver_cancellations(self) -> None:
+        for key, run_id, token, reason in await self._owner.in_time(self._ledger.cancellations(self._owner.id)):
+            run = self._table.find_live(key, run_id) or self._table.find_waiting(key, run_id)
+            if run is not None and run.spec.token == token:
+                run.cancel(reason)
+
+    async def _give_turns(self) -> None:
+        """G25: the store says who is first in each line that no run of this plane is holding up."""
+        asked = {key: run for key, run in self._table.first_waiters() if run.claim and run.claim.is_in_line}
+        firsts = await self._owner.in_time(self._ledger.firsts_in_line(asked)) if asked else {}
+        for key, waiter in asked.items():
+            if (first := firsts.get(key)) is None:  # its claim is gone, with its context or its plane's lease
+                assert isinstance(waiter.claim, ClaimLog)
+                if waiter is self._table.find_waiting(key, waiter.spec.id):
+                    waiter.claim.lose_place()
+                    waiter.give_turn()
+            elif first.owner != self._owner.id:
+                if await self._takeover.take_if_abandoned(first):
+                    self._owner.has_news.set()
+            elif (run := self._table.find_waiting(key, first.run_id)) and isinstance(run.claim, ClaimLog):
+                run.claim.give_turn()
+                run.give_turn()
+
+    # Closing
+
+    async def _hand_over(self, reason: str) -> None:
+        """Let go of all recoverable runs in the store before they are stopped here, which takes far longer.
+
+        Families that have a write in flight, or that must end here, are stopped first, so that nothing is lost.
+        """
+        runs = {run: run.claim for run in self._table.live_runs() if isinstance(run.claim, RecoveryLog)}
+        if self._has_handed_over or not runs:
+            return
+        self._has_handed_over = True
+        busy = {log.family for run, log in runs.items() if not run.can_leave_at_once}
+        others = [run for run in self._table.live_runs() if run not in runs or runs[run].family in busy]
+        self._table.stop(self._table.waiting_runs() + others, reason)
+        with trio.move_on_after(HAND_OVER_SECONDS):
+            for run in others:
+                if run.state.is_leaving:
+                    await run.flushed()
+        ending = [log.family for run, log in runs.items() if run.state.ending is not None]
+        owner, keep = self._owner, [*ending, *self._owner.unended, *map(_token, self._table.waiting_runs())]
+        with trio.move_on_after(HAND_OVER_SECONDS):
+            await owner.attempt("hand over its runs", lambda: self._ledger.hand_over(owner.id, owner.network, keep))
+
+
+def _token(run: LiveRun) -> str:
+    return run.spec.token

@@ -1,0 +1,219 @@
+"""The ledger in SQL tables. Leases are by the database's clock, so the clocks of the servers need not agree."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ...core.envelope import StoredEvent
+from ...core.errors import StoreFormatError
+from ..interface import ANY, AnyHead, StoreKey
+from ..ledger import NOBODY, Claim, Entry, Record, Standing
+from .database import Connection
+from .threads import DatabaseThreads
+from .writes import CANCEL, Append
+
+POLL_SECONDS = 0.2
+
+#: True of a lease that holds at the time `?`, which is given twice. A clock that began again has ended every lease.
+_HOLDS = "planes.renewed <= ? AND planes.expires > ?"
+_OF_RUN = "context = (SELECT id FROM contexts WHERE namespace = ? AND context_id = ?) AND run_id = ?"
+_STANDING = (
+    "token, family, run_id, network, owner, recoverable, cancel IS NOT NULL,"
+    f" (SELECT expires FROM planes WHERE planes.id = claims.owner AND {_HOLDS}),"
+    f" EXISTS (SELECT 1 FROM planes WHERE planes.network = claims.network AND recovers = 1 AND {_HOLDS})"
+)
+#: Steps through the index from one owner to the next, so it costs the same however many runs they have.
+_OWNERS = (
+    "WITH RECURSIVE owners (id) AS ("
+    f"SELECT (SELECT owner FROM claims WHERE network = ? AND owner > '{NOBODY}' ORDER BY owner LIMIT 1)"
+    " UNION ALL SELECT (SELECT owner FROM claims WHERE network = ? AND owner > owners.id ORDER BY owner LIMIT 1)"
+    " FROM owners WHERE id IS NOT NULL)"
+)
+
+
+class SqlLedger:
+    poll_seconds = POLL_SECONDS
+
+    def __init__(self, threads: DatabaseThreads, is_read_only: bool) -> None:
+        self._threads = threads
+        self.is_read_only = is_read_only
+
+    async def append(
+        self, key: StoreKey, events: Sequence[StoredEvent], entry: Entry, expected_head: str | AnyHead | None = ANY
+    ) -> str:
+        cursor: str = await self._threads.write(Append(key, events, expected_head, entry.opening is not None, entry))
+        return cursor
+
+    # The line, and cancelling
+
+    async def join_line(self, key: StoreKey, entry: Entry) -> bool:
+        return bool(await self._threads.write(Append(key, (), ANY, True, entry)))
+
+    async def firsts_in_line(self, keys: Collection[StoreKey]) -> dict[StoreKey, Standing]:
+        def find(db: Connection) -> dict[StoreKey, Standing]:
+            first = "SELECT token FROM claims WHERE context = contexts.id AND place IS NOT NULL ORDER BY place LIMIT 1"
+            query = (
+                f"SELECT given.namespace, given.name, {_STANDING} FROM given CROSS JOIN contexts CROSS JOIN claims"
+                f" WHERE contexts.namespace = given.namespace AND context_id = given.name AND token = ({first})"
+            )
+            rows = db.with_rows("namespace, name", list(keys), query, *[now := db.now()] * 4)
+            return {(key := StoreKey(*row[:2])): _standing(key, row[2:], now) for row in rows}
+
+        return await self._threads.read(find)
+
+    async def standing(self, key: StoreKey, run_id: str) -> Standing | None:
+        return await self._threads.read(lambda db: _standing_of(db, key, run_id))
+
+    async def cancel(self, key: StoreKey, run_id: str, reason: str) -> Standing | None:
+        def cancel(db: Connection) -> Standing | None:
+            db.execute(f"{CANCEL} AND {_OF_RUN}", reason, *key, run_id)
+            return _standing_of(db, key, run_id)
+
+        standing: Standing | None = await self._threads.write(cancel)
+        return standing
+
+    async def cancellations(self, plane: str) -> list[tuple[StoreKey, str, str, str]]:
+        query = (
+            "SELECT namespace, context_id, run_id, token, cancel FROM claims CROSS JOIN contexts"
+            " WHERE owner = ? AND cancel IS NOT NULL AND contexts.id = claims.context"
+        )
+        rows = await self._threads.read(lambda db: db.execute(query, plane))
+        return [(StoreKey(*key), run_id, token, reason) for *key, run_id, token, reason in rows]
+
+    # Leases
+
+    async def renew(self, plane: str, network: str, seconds: float, recovers: bool) -> bool:
+        def renew(db: Connection) -> bool:
+            now = db.now()
+            expires = now + round(seconds * 1000)
+            update = f"UPDATE planes SET renewed = ?, expires = ? WHERE id = ? AND {_HOLDS} RETURNING id"
+            if db.execute(update, now, expires, plane, now, now):
+                return True
+            db.execute("DELETE FROM planes WHERE id = ? OR expires <= ?", plane, now)
+            insert = "INSERT INTO planes (id, network, recovers, renewed, expires) VALUES (?, ?, ?, ?, ?)"
+            db.execute(insert, plane, network, int(recovers), now, expires)
+            return False
+
+        return bool(await self._threads.write(renew, urgent=True))
+
+    async def release_dead(self, plane: str, network: str, recoverable_too: bool) -> None:
+        def find(db: Connection) -> list[str]:
+            theirs = "SELECT 1 FROM claims WHERE network = ? AND owner = owners.id AND recoverable <= ?"
+            leased = f"SELECT 1 FROM planes WHERE planes.id = owners.id AND {_HOLDS}"
+            query = f"{_OWNERS} SELECT id FROM owners WHERE id <> ? AND EXISTS ({theirs}) AND NOT EXISTS ({leased})"
+            rows = db.execute(query, network, network, plane, network, int(recoverable_too), *[db.now()] * 2)
+            return [owner for (owner,) in rows]
+
+        def release(db: Connection) -> None:
+            # A frozen owner may hold some rows, and waiting for those would stall every write of this plane.
+            theirs = f"SELECT token FROM claims WHERE network = ? AND owner = ? AND recoverable <= ?{db.skip_locked}"
+            update = f"UPDATE claims SET owner = '{NOBODY}', deaths = deaths + 1 WHERE token IN ({theirs})"
+            for owner in find(db):
+                db.execute(update, network, owner, int(recoverable_too))
+
+        if await self._threads.read(find):
+            await self._threads.write(release)
+
+    # Taking runs, and letting go of them
+
+    async def available(self, plane: str, network: str, recoverable_too: bool, limit: int) -> list[str]:
+        query = (
+            f"SELECT family FROM claims WHERE network = ? AND owner = '{NOBODY}' AND recoverable = ? AND due <= 0"
+            " AND coalesce(refused_by, '') <> ? LIMIT ?"
+        )
+
+        def find(db: Connection) -> list[str]:
+            kinds = range(1 + recoverable_too)
+            return list({row[0]: None for kind in kinds for row in db.execute(query, network, kind, plane, limit)})
+
+        return await self._threads.read(find)
+
+    async def take(self, plane: str, families: Collection[str]) -> list[Record]:
+        def take(db: Connection) -> list[Record]:
+            theirs, given = "family IN (SELECT id FROM given)", [(family,) for family in families]
+            every = f"SELECT family FROM claims WHERE {theirs}"
+            free = Counter(db.with_rows("id", given, f"{every} AND owner IN ('{NOBODY}', ?){db.skip_locked}", plane))
+            whole = [
+                family for family, size in Counter(db.with_rows("id", given, every)).items() if free[family] == size
+            ]
+            of_context = "(SELECT {} FROM contexts WHERE contexts.id = claims.context)".format
+            rows = db.with_rows(
+                "id",
+                whole,
+                f"UPDATE claims SET owner = ?, fence = fence + 1 WHERE {theirs} RETURNING token, fence, family,"
+                f" {of_context('namespace')}, {of_context('context_id')}, run_id, network, recoverable, deaths, cancel,"
+                " start, progress, EXISTS (SELECT 1 FROM runs WHERE (runs.context, runs.run_id)"
+                " = (claims.context, claims.run_id))",
+                plane,
+            )
+            return [Record(row[:2], row[2], StoreKey(*row[3:5]), *row[5:]) for row in rows]
+
+        records: list[Record] = await self._threads.write(take)
+        return records
+
+    async def histories(self, tokens: Collection[str]) -> dict[str, list[bytes | str]]:
+        query = (
+            "SELECT claims.token, position, body FROM given CROSS JOIN claims CROSS JOIN events"
+            " WHERE claims.token = given.id AND events.context = claims.context AND events.run_id = claims.run_id"
+        )
+        histories: dict[str, list[bytes | str]] = {token: [] for token in tokens}
+        try:
+            rows = await self._threads.read(lambda db: db.with_rows("id", [(token,) for token in tokens], query))
+        except StoreFormatError:
+            # A damaged row must not hold up the other runs. Its own run gets a body that is no event, and is refused.
+            if len(tokens) == 1:
+                return {token: [b""] for token in tokens}
+            return {token: (await self.histories([token]))[token] for token in tokens}
+        for token, _, body in sorted(rows):
+            histories[token].append(body)
+        return histories
+
+    async def owned(self, plane: str, network: str) -> set[Claim]:
+        query = "SELECT token, fence FROM claims WHERE network = ? AND owner = ?"
+        return set(await self._threads.read(lambda db: db.execute(query, network, plane), urgent=True))
+
+    async def release(self, plane: str, families: Collection[Claim]) -> None:
+        retaken = "SELECT 1 FROM claims WHERE token = given.id AND claims.fence > given.fence"
+        held = f"SELECT id FROM given WHERE NOT EXISTS ({retaken})"
+        update = f"UPDATE claims SET owner = '{NOBODY}' WHERE family IN ({held}) AND owner = ?"
+        await self._threads.write(lambda db: db.with_rows("id, fence", list(families), update, plane))
+
+    async def refuse(self, plane: str, family: str, reason: str) -> None:
+        def refuse(db: Connection) -> None:
+            update = f"UPDATE claims SET owner = '{NOBODY}', refused_by = ? WHERE family = ? AND owner = ?"
+            rows = db.execute(f"{update} RETURNING context, run_id", plane, family, plane)
+            update = "UPDATE runs SET error = ? WHERE (context, run_id) IN (SELECT context, run_id FROM given)"
+            db.with_rows("context, run_id", rows, update, reason)
+
+        await self._threads.write(refuse)
+
+    async def hand_over(self, plane: str, network: str, keep: Collection[str]) -> None:
+        def hand_over(db: Connection) -> None:
+            """There may be too many to name in one condition, so those that it keeps step aside meanwhile."""
+            kept, aside = [(family,) for family in keep], f"{plane} keeps"
+            move = "UPDATE claims SET owner = ? WHERE owner = ? AND"
+            db.with_rows("id", kept, f"{move} family IN (SELECT id FROM given)", aside, plane)
+            db.execute(f"{move} network = ? AND recoverable = 1", NOBODY, plane, network)
+            db.execute(f"{move} network = ?", plane, aside, network)
+
+        await self._threads.write(hand_over)
+
+    async def leave(self, plane: str, network: str) -> None:
+        def leave(db: Connection) -> None:
+            db.execute(f"UPDATE claims SET owner = '{NOBODY}' WHERE network = ? AND owner = ?", network, plane)
+            db.execute("DELETE FROM planes WHERE id = ?", plane)
+
+        await self._threads.write(leave)
+
+
+def _standing_of(db: Connection, key: StoreKey, run_id: str) -> Standing | None:
+    rows = db.execute(f"SELECT {_STANDING} FROM claims WHERE {_OF_RUN}", *[now := db.now()] * 4, *key, run_id)
+    return _standing(key, rows[0], now) if rows else None
+
+
+def _standing(key: StoreKey, row: Sequence[Any], now: int) -> Standing:
+    token, family, run_id, network, owner, is_recoverable, is_cancelled, expires, can_be_taken = row
+    left = 0 if expires is None else (expires - now) / 1000
+    return Standing(
+        key, token, family, run_id, network, owner, bool(is_recoverable), bool(is_cancelled), left, bool(can_be_taken)
+    )
