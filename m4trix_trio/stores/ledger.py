@@ -90,6 +90,8 @@ class Standing(msgspec.Struct, frozen=True, gc=False):
     owner: str
     is_recoverable: bool
     is_cancelled: bool
+    #: False for a run that is only standing in line.
+    has_events: bool
     #: The seconds left of its owner's lease. 0 if it has no living owner.
     lease_left: float
     #: Whether a recovering plane of its network has a lease.

@@ -120,15 +120,18 @@ def test_a_signal_ends_the_run_while_nobody_reads_the_answer(m4trix, tmp_path):
 
 
 def test_a_fenced_writer_gives_one_line(m4trix):
-    """The first turn is frozen while it waits for its model, and a second one finishes meanwhile."""
+    """A second command opens the session in mid-turn, waits for that turn, and finds that the session has moved on."""
     with provider({"texts": ["Half"], "then": "pause"}) as server:
         with m4trix.popen("start", "Go on.", "--base-url", server.url) as process:
             session_id = process.stderr.readline().split()[1]
             assert process.stdout.read(4) == "Half"
-            assert m4trix("resume", session_id, "Me first.", *SCRIPT)[2] == 0
-            server.go_on.set()
-            errors = [line for line in process.stderr.read().splitlines() if not line.startswith("usage")]
-    assert (process.returncode, len(errors), "Another command" in errors[0]) == (1, 1, True)
+            with m4trix.popen("resume", session_id, "Me too.", *SCRIPT) as second:
+                opened = second.stderr.readline()
+                server.go_on.set()
+                errors = second.stderr.read().splitlines()
+            process.communicate(timeout=120)
+    assert (opened, process.returncode, second.returncode) == (f"session: {session_id}\n", 0, 1)
+    assert (len(errors), "Another command" in errors[0]) == (1, True)
 
 
 def test_a_401_does_not_show_the_key(m4trix):

@@ -87,7 +87,7 @@ class ClaimLog:
         self.has_turn = True
 
     def lose_place(self) -> None:
-        self.is_in_line = False
+        self.is_in_line = self.has_turn = False
 
     async def withdraw(self, retry: Retry) -> None:
         if self._may_have_claim:

@@ -4,6 +4,7 @@ import math
 
 import trio
 
+from ..run.run import LiveRun
 from .claim import ClaimLog
 from .owner import Owner
 
@@ -13,6 +14,8 @@ RENEWALS_PER_LEASE = 5
 class Lease:
     def __init__(self, owner: Owner, seconds: float, recovers: bool) -> None:
         self.interval = seconds / RENEWALS_PER_LEASE
+        #: Waiting runs whose claims went with the lease, until they are sent to join their lines again.
+        self.displaced: list[LiveRun] = []
         self._owner, self._seconds, self._recovers = owner, seconds, recovers
         self._in_doubt_until = 0.0
 
@@ -46,7 +49,11 @@ class Lease:
         """The lease ran out, so stop whatever has been taken, rather than learn that at its next write."""
         owner, table = self._owner, self._owner.table
         claimed = {run: log for run in table.live_runs() if isinstance(log := run.claim, ClaimLog) and log.has_stored}
+        in_line = {
+            run: log for run in table.waiting_runs() if isinstance(log := run.claim, ClaimLog) and log.is_in_line
+        }
         owned = await owner.in_time(owner.ledger.owned(owner.id, owner.network))
         for run, log in claimed.items():
             if run.state.is_open and log.claim not in owned:
                 log.lose_family()
+        self.displaced = [run for run, log in in_line.items() if log.claim not in owned]

@@ -10,11 +10,11 @@ import trio
 
 from ...core.envelope import StoredEvent, new_id
 from ...core.errors import ContextExpiredError, FencedError
-from ...core.lifecycle import RunEnd
+from ...core.lifecycle import RunCancelled, RunEnd
 from ...core.scheduling import Wakeup, ungrouped
 from ...stores import StoreKey
 from ...stores.interface import timed_out
-from ...stores.ledger import Claim, Entry, Ledger
+from ...stores.ledger import CancelledInStoreError, Claim, Entry, Ledger
 from ...stores.run_pages import read_run_page
 from ..run.environment import RunEnvironment
 from ..run.summary import summary_of_end
@@ -34,6 +34,8 @@ class PendingEnd(NamedTuple):
     is_unsure: bool = False
     #: Whether this network's subscribers are to get the event.
     is_ours: bool = True
+    #: For a run that was taken only to be ended: a cancellation that is stored meanwhile replaces this end.
+    taken: TakenRun | None = None
 
 
 class Owner:
@@ -71,16 +73,20 @@ class Owner:
     def end_taken(self, taken: TakenRun, unless_decided: RunEnd) -> None:
         """End a run that this plane has taken and will not go on with, and all its descendants."""
         for run in taken.family():
-            record, event, summary = run.record, None, None
-            if record.has_events:
-                end = run.decided_end(self.env.routes) or run.end_as_part_of(taken, unless_decided)
-                end = msgspec.structs.replace(end, usage=run.progress.whole_usage)
-                route, draft = self.env.prepare_lifecycle(end)
-                event = run.end_event(route.name, draft[1], run.channels or route.channels)
-                summary = summary_of_end(end, None, run.progress.own_usage, run.cause(end))
-            entry = Entry(record.claim, record.run_id, None, summary=summary)
-            self.end_later(PendingEnd(record.key, entry, event, is_ours=record.network == self.network))
+            self.end_later(self._end_of(run, run.end_as_part_of(taken, unless_decided)))
         self.has_work.set()
+
+    def _end_of(self, run: TakenRun, unless_decided: RunEnd) -> PendingEnd:
+        record, event, summary, yields = run.record, None, None, False
+        if record.has_events:
+            end = run.decided_end(self.env.routes) or unless_decided
+            yields = end is unless_decided and not isinstance(end, RunCancelled)
+            end = msgspec.structs.replace(end, usage=run.progress.whole_usage)
+            route, draft = self.env.prepare_lifecycle(end)
+            event = run.end_event(route.name, draft[1], run.channels or route.channels)
+            summary = summary_of_end(end, None, run.progress.own_usage, run.cause(end))
+        entry = Entry(record.claim, record.run_id, None, summary=summary, unless_cancelled=yields)
+        return PendingEnd(record.key, entry, event, is_ours=record.network == self.network, taken=run)
 
     async def write_pending(self) -> None:
         async def write_some_ends() -> None:
@@ -101,6 +107,10 @@ class Owner:
             entry, event = Entry(entry.claim, entry.run_id, None), None
         try:
             await self.ledger.append(key, [] if event is None else [event], entry)
+        except CancelledInStoreError as reason:
+            assert end.taken is not None
+            self.end_later(self._end_of(end.taken, RunCancelled(str(reason))))
+            return
         except (FencedError, ContextExpiredError):  # history knows better how it ends
             if event is not None:
                 self.table.forget(key, entry.run_id)

@@ -2,6 +2,8 @@
 takes the runs of those that are gone, and hands its own over when it closes.
 """
 
+from weakref import WeakSet
+
 import trio
 
 from ...core.errors import RunUnavailableError
@@ -46,6 +48,8 @@ class Ownership:
         #: Set once the runs that had no owner when the plane opened are taken.
         self._caught_up = trio.Event()
         self._has_handed_over = False
+        #: The logs of the waiting runs that have been reported as held up.
+        self._held_up: WeakSet[object] = WeakSet()
         table.notify(self._owner.has_news.set, self._hand_over)
 
     async def start(self) -> None:
@@ -142,20 +146,41 @@ class Ownership:
 
     async def _give_turns(self) -> None:
         """G25: the store says who is first in each line that no run of this plane is holding up."""
+        while (
+            self._lease.displaced
+        ):  # only this task does it, so no answer about an old place gives a turn to a new one
+            self._rejoin(self._lease.displaced.pop())
         asked = {key: run for key, run in self._table.first_waiters() if run.claim and run.claim.is_in_line}
         firsts = await self._owner.in_time(self._ledger.firsts_in_line(asked)) if asked else {}
         for key, waiter in asked.items():
             if (first := firsts.get(key)) is None:  # its claim is gone, with its context or its plane's lease
-                assert isinstance(waiter.claim, ClaimLog)
-                if waiter is self._table.find_waiting(key, waiter.spec.id):
-                    waiter.claim.lose_place()
-                    waiter.give_turn()
+                self._rejoin(waiter)
             elif first.owner != self._owner.id:
                 if await self._takeover.take_if_abandoned(first):
                     self._owner.has_news.set()
+                else:
+                    self._report_if_held_up(waiter, first)
             elif (run := self._table.find_waiting(key, first.run_id)) and isinstance(run.claim, ClaimLog):
                 run.claim.give_turn()
                 run.give_turn()
+
+    def _rejoin(self, waiter: LiveRun) -> None:
+        """Wake a run that has lost its place, to join the end of its line."""
+        assert isinstance(waiter.claim, ClaimLog)
+        if waiter is self._table.find_waiting(waiter.spec.key, waiter.spec.id):
+            waiter.claim.lose_place()
+            waiter.give_turn()
+
+    def _report_if_held_up(self, waiter: LiveRun, first: Standing) -> None:
+        if first.lease_left or self._takeover.would_take(first) or waiter.claim in self._held_up:
+            return
+        if not first.can_be_taken or first.family in self._takeover.refused:
+            self._held_up.add(waiter.claim)
+            waiter.log(
+                f"it waits behind run {first.run_id!r}, whose plane is gone and which this plane cannot recover. "
+                f"Start a plane of network {first.network!r} with recover=True and the wiring that started that run, "
+                "or end it with `m4trix cancel`"
+            )
 
     # Closing
 

@@ -34,7 +34,7 @@ class Takeover:
     def would_take(self, standing: Standing) -> bool:
         """Whether this plane would go on with a run, or end it, once it has no living owner."""
         can_recover = self._recovers and standing.network == self._owner.network and standing.family not in self.refused
-        return can_recover or not standing.is_recoverable or standing.is_cancelled
+        return can_recover or not standing.is_recoverable or standing.is_cancelled or not standing.has_events
 
     async def release_dead(self) -> None:
         if self._lease.may_take_runs:

@@ -17,8 +17,9 @@ POLL_SECONDS = 0.2
 #: True of a lease that holds at the time `?`, which is given twice. A clock that began again has ended every lease.
 _HOLDS = "planes.renewed <= ? AND planes.expires > ?"
 _OF_RUN = "context = (SELECT id FROM contexts WHERE namespace = ? AND context_id = ?) AND run_id = ?"
+_HAS_EVENTS = "EXISTS (SELECT 1 FROM runs WHERE (runs.context, runs.run_id) = (claims.context, claims.run_id))"
 _STANDING = (
-    "token, family, run_id, network, owner, recoverable, cancel IS NOT NULL,"
+    f"token, family, run_id, network, owner, recoverable, cancel IS NOT NULL, {_HAS_EVENTS},"
     f" (SELECT expires FROM planes WHERE planes.id = claims.owner AND {_HOLDS}),"
     f" EXISTS (SELECT 1 FROM planes WHERE planes.network = claims.network AND recovers = 1 AND {_HOLDS})"
 )
@@ -142,8 +143,7 @@ class SqlLedger:
                 whole,
                 f"UPDATE claims SET owner = ?, fence = fence + 1 WHERE {theirs} RETURNING token, fence, family,"
                 f" {of_context('namespace')}, {of_context('context_id')}, run_id, network, recoverable, deaths, cancel,"
-                " start, progress, EXISTS (SELECT 1 FROM runs WHERE (runs.context, runs.run_id)"
-                " = (claims.context, claims.run_id))",
+                f" start, progress, {_HAS_EVENTS}",
                 plane,
             )
             return [Record(row[:2], row[2], StoreKey(*row[3:5]), *row[5:]) for row in rows]
@@ -212,8 +212,9 @@ def _standing_of(db: Connection, key: StoreKey, run_id: str) -> Standing | None:
 
 
 def _standing(key: StoreKey, row: Sequence[Any], now: int) -> Standing:
-    token, family, run_id, network, owner, is_recoverable, is_cancelled, expires, can_be_taken = row
+    token, family, run_id, network, owner, *flags, expires, can_be_taken = row
     left = 0 if expires is None else (expires - now) / 1000
+    is_recoverable, is_cancelled, has_events = map(bool, flags)
     return Standing(
-        key, token, family, run_id, network, owner, bool(is_recoverable), bool(is_cancelled), left, bool(can_be_taken)
+        key, token, family, run_id, network, owner, is_recoverable, is_cancelled, has_events, left, bool(can_be_taken)
     )
