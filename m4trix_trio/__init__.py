@@ -96,7 +96,7 @@ from .runtime.network import AgentNetwork, PlaneOptions
 from .runtime.options import RunOptions
 from .runtime.plane import Plane, PlaneStatistics, Session
 from .runtime.run.readers import EventReader
-from .stores import EventPage, History
+from .stores import EventPage, History, RunInfo
 from .wiring import proxy
 from .wiring.check import WiringReport
 from .wiring.setup import Binding, Channel, NetworkSetup
@@ -174,6 +174,7 @@ __all__ = [
     "RunFailed",
     "RunFailedError",
     "RunHandedOverError",
+    "RunInfo",
     "RunLimitExceededError",
     "RunOptions",
     "RunTimeoutError",

@@ -117,6 +117,10 @@ class EventReader(_Iterator[m.EventReader, m.Envelope[Any], m.Envelope[Any] | No
     """A `m4trix_trio.EventReader` for asyncio: an async iterator of envelopes."""
 
 
+class RunList(_Iterator[m.stores.RunList, m.RunInfo, m.RunInfo | None]):
+    """A `m4trix_trio.stores.RunList` for asyncio: an async iterator of `RunInfo`."""
+
+
 class Run(_Wrapper[m.Run]):
     """A `m4trix_trio.Run` for asyncio, with the same methods."""
 
@@ -135,7 +139,6 @@ class Run(_Wrapper[m.Run]):
     @property
     def context_id(self) -> str:
         """The id of its conversation."""
-        """The run's id."""
         return self.trio.context_id
 
     @property
@@ -169,7 +172,6 @@ class Session(_Wrapper[m.Session]):
     @property
     def context_id(self) -> str:
         """The id of its conversation."""
-        """The run's id."""
         return self.trio.context_id
 
 
@@ -181,6 +183,8 @@ class Store(_Wrapper[Any]):
     read_context = _awaited(m.stores.SqlStore.read_context)
     read_latest = _awaited(m.stores.SqlStore.read_latest)
     list_contexts = _awaited(m.stores.SqlStore.list_contexts)
+    list_runs = _awaited(m.stores.SqlStore.list_runs)
+    fork_context = _awaited(m.stores.SqlStore.fork_context)
     delete_context = _awaited(m.stores.SqlStore.delete_context)
     delete_contexts = _awaited(m.stores.SqlStore.delete_contexts)
 
@@ -240,6 +244,9 @@ class Plane(_Wrapper[m.Plane]):
     subscribe = _entered(m.Plane.subscribe, EventReader)
     publish = _awaited(m.Plane.publish)
     publish_and_await = _awaited(m.Plane.publish_and_await)
+    cancel = _awaited(m.Plane.cancel)
+    runs = _plain(m.Plane.runs, RunList)
+    fork = _awaited(m.Plane.fork)
     history = _plain(m.Plane.history, History)
     open_session = _entered(m.Plane.open_session, Session)
     bridge = _plain(m.Plane.bridge, Bridge)

@@ -8,9 +8,8 @@ import msgspec
 from ..core.codec import to_json
 from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import EventValidationError, FoldCompactionError
+from ..stores.forks import CHECKPOINT_PREFIX as PREFIX
 from .fold import Fold
-
-PREFIX = "m4trix:fold.checkpoint:"
 
 
 class Checkpoint(msgspec.Struct):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from datetime import datetime, timedelta
+from types import EllipsisType
 from typing import Any, Literal, TypeVar, Unpack
 
 import attrs
@@ -13,20 +15,21 @@ from typing_extensions import TypeForm
 from ..agents.host import REPLY_TIMEOUT
 from ..core import checks
 from ..core.envelope import Envelope
-from ..core.errors import ArgumentError, SessionClosedError, SessionExistsError, UnknownSessionError
+from ..core.errors import ArgumentError, SessionClosedError, SessionExistsError, UnknownRunError, UnknownSessionError
 from ..core.hosting import require_trio
 from ..core.limits import LimitOptions, Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
 from ..core.scheduling import ungrouped
-from ..stores import History, Store, StoreKey
-from ..stores.interface import hold_context
+from ..stores import History, RunList, RunQuery, Store, StoreKey
+from ..stores.interface import hold_context, optional_method
+from ..stores.run_info import STATUSES, RunStatus
 from ..wiring.routes import Channels
 from ..wiring.setup import MAIN, Channel
 from .arrival import Starter, raise_why_not_started
 from .bridge import Bridge, BridgeOptions, BridgePlan
 from .handles.locator import Locator, known_here
-from .handles.run import EventStream, Run, RunStream, attach, handle_of
+from .handles.run import EventStream, Run, RunStream, attach, cancel_and_confirm, handle_of
 from .options import RunOptions
 from .run.logs import Fence
 from .run.readers import EventReader
@@ -169,6 +172,49 @@ class Plane:
         """`Run.publish_and_await`, by the run's ids."""
         run = self._handle(run_id, context_id, principal)
         return await run.publish_and_await(payload, reply_type, channel=channel, where=where, timeout=timeout)
+
+    async def cancel(
+        self, run_id: str, *, context_id: str, principal: Principal | None = None, reason: str = "cancelled"
+    ) -> None:
+        """`Run.cancel`, by the run's ids. It returns once the cancellation is stored, or the run's plane has it."""
+        reason = checks.encodable(checks.instance("reason", reason, str))
+        await cancel_and_confirm(self._handle(run_id, context_id, principal), reason)
+
+    def runs(
+        self,
+        *,
+        status: RunStatus | Collection[RunStatus] | None = None,
+        principal: Principal | EllipsisType | None = ...,
+        context_id: str | None = None,
+        since: datetime | timedelta | None = None,
+        children: bool = False,
+    ) -> RunList:
+        """Iterate over a `RunInfo` for each run in the store, newest first. A filter that is left out takes all.
+
+        `principal=None` takes the runs that have no principal. `since` is the earliest start, or how long ago that is.
+        """
+        query = RunQuery(
+            statuses=STATUSES if status is None else status,
+            namespace=None if principal is ... else StoreKey.namespace_of(principal),
+            context_id=context_id,
+            since=since,
+            children=checks.instance("children", children, bool),
+        )
+        return RunList(self.store, query)
+
+    async def fork(self, context_id: str, *, before: str | None = None, principal: Principal | None = None) -> str:
+        """Return the id of a new context of this principal, with a copy of the history before a run, or of all of it.
+
+        Raises `UnknownRunError` if there is no such run, or with no `before`, `UnknownSessionError` if it has no event.
+        """
+        key = StoreKey.of(context_id, principal)
+        before = None if before is None else checks.identifier("before", before)
+        fork: StoreKey | None = await optional_method(self.store, "fork_context")(key, before)
+        if fork is not None:
+            return fork.context_id
+        if before is None:
+            raise UnknownSessionError(f"Context {context_id!r} has no events to fork. Check the id and principal=.")
+        raise UnknownRunError(f"There is no run {before!r} in context {context_id!r}. Check the ids and principal=.")
 
     def history(self, context_id: str, *, run_id: str | None = None, principal: Principal | None = None) -> History:
         """The stored events of a principal's context. With `run_id`, its `run()` reads that run."""

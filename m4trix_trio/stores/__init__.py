@@ -1,9 +1,12 @@
 """Where history is kept, and how it is read."""
 
+from .forks import ForkCopier
 from .history import History
 from .interface import ANY, START, AnyHead, ContextHold, EventPage, LatestEvent, Store, StoreKey
 from .memory import MemoryStore
 from .opening import open_postgres_store, open_sqlite_store
+from .run_info import RunInfo, RunPage, RunQuery, RunSummary
+from .run_list import RunList
 from .sql.store import SqlStore
 
 __all__ = [
@@ -12,9 +15,15 @@ __all__ = [
     "AnyHead",
     "ContextHold",
     "EventPage",
+    "ForkCopier",
     "History",
     "LatestEvent",
     "MemoryStore",
+    "RunInfo",
+    "RunList",
+    "RunPage",
+    "RunQuery",
+    "RunSummary",
     "SqlStore",
     "Store",
     "StoreKey",

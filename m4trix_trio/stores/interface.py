@@ -3,7 +3,8 @@
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Final, NamedTuple, Protocol, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol, Self
 
 import attrs
 
@@ -11,6 +12,7 @@ from ..core import checks
 from ..core.envelope import StoredEvent, new_id
 from ..core.errors import ArgumentError, ContextBusyError, DuplicateRunError, FencedError, StoreTimeoutError
 from ..core.principal import Principal, checked_principal
+from .run_info import PAGE_RUNS, RunPage, RunQuery, RunSummary
 
 if TYPE_CHECKING:
     from .ledger import Ledger
@@ -155,6 +157,28 @@ class Store(ABC):
         """Return the keys that have events, in one namespace or in all. Optional."""
         raise NotImplementedError(f"{type(self).__name__} cannot list contexts.")
 
+    async def list_runs(self, query: RunQuery, *, before: str | None = None, limit: int = PAGE_RUNS) -> RunPage:
+        """Return up to `limit` of the runs that the query takes, newest first. `before` is a page's cursor. Optional.
+
+        `RunInfo.of` makes each from its events, and from what `note_run` was told.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot list runs. Give it list_runs and note_run.")
+
+    def note_run(self, key: StoreKey, run_id: str, summary: RunSummary) -> None:  # noqa: B027
+        """Keep for `list_runs`, in place of the last one, what a run's events do not tell. It must not wait. Optional.
+
+        It is called just before the append of a child's first event, and of the end of a run that has a parent, usage
+        or a private cause, so a store can write both together. A summary is deleted with its context.
+        """
+
+    async def fork_context(self, key: StoreKey, before: str | None = None) -> StoreKey | None:
+        """Copy the events before this run's first, or all, into a new context of the same namespace. Optional.
+
+        Return its key, or None if there is no such run or context. The events go through a `ForkCopier`, and
+        `list_runs` leaves the copied runs out.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot fork contexts. Give it fork_context.")
+
     def hold(self, key: StoreKey, *, named: bool) -> ContextHold | None:
         """Keep a context from eviction while a run lives. A store that evicts nothing returns None.
 
@@ -180,6 +204,11 @@ def hold_context(
         return store.hold_new(namespace) if hasattr(store, "hold_new") else Store.hold_new(store, namespace)
     key = StoreKey.of(context_id, principal)
     return key, store.hold(key, named=True) if hasattr(store, "hold") else None
+
+
+def optional_method(store: Store, name: str) -> Callable[..., Any]:
+    """The store's method, or else that of `Store`, of which it need not be a subclass."""
+    return getattr(store, name, None) or partial(getattr(Store, name), store)
 
 
 def checked_store(store: Store) -> Store:

@@ -4,10 +4,12 @@ A context is either held by a live run, and then safe, or idle. Only idle contex
 the bounds. A network may serve several threads, so a lock guards the tables.
 """
 
+import heapq
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from ..core import checks
 from ..core.envelope import StoredEvent
@@ -16,12 +18,14 @@ from ..core.hosting import checkpoint
 from .interface import ANY, OWN_NAMESPACES, PAGE_EVENTS, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
 from .memory_absent import AbsentContexts
 from .memory_log import MemoryLog
+from .memory_runs import MemoryRuns
+from .run_info import PAGE_RUNS, RunPage, RunQuery, RunSummary, read_run_cursor, run_cursor
 
 
 class _Context(MemoryLog):
     """A log and its standing in the store. It is also the `ContextHold` of each of its runs."""
 
-    __slots__ = ("holds", "issued", "key", "named", "store")
+    __slots__ = ("holds", "issued", "key", "named", "records", "store")
 
     def __init__(self, store: "MemoryStore", key: StoreKey, issued: bool) -> None:
         super().__init__()
@@ -31,6 +35,16 @@ class _Context(MemoryLog):
         self.issued = issued
         self.holds = 1
         self.named = False
+        #: Made when it is first needed.
+        self.records: MemoryRuns | None = None
+
+    def clear(self) -> None:
+        super().clear()
+        self.records = None
+
+    def recorded(self) -> MemoryRuns:
+        self.records = self.records or MemoryRuns()
+        return self.records
 
     @property
     def append_nowait(self) -> Callable[[StoredEvent], None]:
@@ -162,6 +176,39 @@ class MemoryStore(Store):
         with self._lock:
             self._expire()
             return [key for key, context in self._contexts.items() if context.events and namespace in (None, key[0])]
+
+    async def list_runs(self, query: RunQuery, *, before: str | None = None, limit: int = PAGE_RUNS) -> RunPage:
+        place = read_run_cursor(before, limit)
+        await checkpoint()
+        with self._lock:
+            self._expire()
+            of_each_context = [
+                context.recorded().newest_first(key, context.runs, query, place)
+                for key, context in self._contexts.items()
+                if query.namespace in (None, key.namespace) and query.context_id in (None, key.context_id)
+            ]
+            found = list(islice(heapq.merge(*of_each_context, reverse=True), limit + 1))
+        cursor = run_cursor(*found[limit - 1][0]) if len(found) > limit else None
+        return RunPage([info for _, info in found[:limit]], cursor)
+
+    def note_run(self, key: StoreKey, run_id: str, summary: RunSummary) -> None:
+        with self._lock:
+            if (context := self._contexts.get(key)) is not None:
+                context.recorded().summaries[run_id] = summary
+
+    async def fork_context(self, key: StoreKey, before: str | None = None) -> StoreKey | None:
+        await checkpoint()
+        with self._lock:
+            source = self._log(key)
+            if not (source.size if before is None else source.has_run(before)):
+                return None
+            _, fork = self.hold_new(key.namespace)
+            try:
+                source.copy_into(fork, fork.key.context_id, before)
+                fork.named, fork.records = True, MemoryRuns(copied=len(fork.runs))
+            finally:
+                fork.release()
+            return fork.key
 
     def _log(self, key: StoreKey) -> MemoryLog:
         self._expire()

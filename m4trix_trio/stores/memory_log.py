@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import chain
 
 from ..core.envelope import StoredEvent, new_id
+from .forks import ForkCopier, between_generations
 from .log import ContextLog
 from .run_pages import page_length
 
@@ -41,6 +42,17 @@ class MemoryLog(ContextLog):
     def clear(self) -> None:
         self.events.clear()
         self._index = None
+
+    @property
+    def runs(self) -> dict[str, list[StoredEvent]]:
+        """The events of each run, in the order of their first."""
+        return self._indexed().by_run
+
+    def copy_into(self, fork: "MemoryLog", context_id: str, before: str | None) -> None:
+        cut = self.size if before is None else self.position_of(self.run(before)[0].event_id)
+        copier = ForkCopier(context_id, between_generations(self.generation, fork.generation))
+        fork.events += map(copier.copy, self.events[:cut])
+        fork.events += copier.ends()
 
     def position_of(self, event_id: str) -> int | None:
         return self._indexed().by_id.get(event_id)

@@ -11,8 +11,9 @@ from ..core import checks
 from ..core.envelope import StoredEvent
 from ..core.errors import M4trixError
 from ..stores import ANY, AnyHead, ContextHold, EventPage, MemoryStore, Store, StoreKey
-from ..stores.interface import PAGE_EVENTS, checked_store
+from ..stores.interface import PAGE_EVENTS, checked_store, optional_method
 from ..stores.ledger import Ledger, same_as_ledger
+from ..stores.run_info import PAGE_RUNS, RunPage, RunQuery, RunSummary
 from ..stores.run_pages import read_run_page
 
 T = TypeVar("T")
@@ -93,6 +94,18 @@ class FaultyStore(Store):
     async def list_contexts(self, namespace: str | None = None) -> list[StoreKey]:
         await self._before_read()
         return await self.inner.list_contexts(namespace)
+
+    async def list_runs(self, query: RunQuery, *, before: str | None = None, limit: int = PAGE_RUNS) -> RunPage:
+        await self._before_read()
+        page: RunPage = await optional_method(self.inner, "list_runs")(query, before=before, limit=limit)
+        return page
+
+    def note_run(self, key: StoreKey, run_id: str, summary: RunSummary) -> None:
+        optional_method(self.inner, "note_run")(key, run_id, summary)
+
+    async def fork_context(self, key: StoreKey, before: str | None = None) -> StoreKey | None:
+        fork: StoreKey | None = await self._write(optional_method(self.inner, "fork_context"), key, before)
+        return fork
 
     def hold(self, key: StoreKey, *, named: bool) -> ContextHold | None:
         return self.inner.hold(key, named=named) if hasattr(self.inner, "hold") else None

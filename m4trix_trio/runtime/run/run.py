@@ -31,6 +31,7 @@ from ...core.outcome import Outcome
 from ...core.scheduling import Alarm, ungrouped
 from ...observe.observer import RunTrace
 from ...stores.interface import duplicate_run
+from ...stores.run_info import RunSummary
 from ...stores.run_pages import read_run_page
 from ...wiring.routes import Route
 from ...wiring.setup import Binding
@@ -49,6 +50,7 @@ from .parts import RunParts
 from .readers import RunReaders
 from .replies import Replies
 from .state import Phase, RunState, Signal
+from .summary import describe_cause, note_run, summary_of_end
 from .writer import Writer
 
 
@@ -183,6 +185,8 @@ class LiveRun:
                     mailbox.put(envelope)
             self._idle.restart()
         else:
+            if spec.caller is not None and self.claim is None:
+                note_run(env, spec, RunSummary("running", parent_id=spec.caller.run_id))
             self._admit_from_outside(*start, spec.stamp(None, spec.depth, spec.cause))
         self._reach_milestone()
 
@@ -387,6 +391,10 @@ class LiveRun:
             return
         route, envelope, event = self._new_end_event()
         try:
+            if self.claim is None and (state.error is not None or state.usage or self.spec.caller):
+                parent_id = None if self.spec.caller is None else self.spec.caller.run_id
+                summary = summary_of_end(envelope.payload, parent_id, state.own_usage, describe_cause(state.error))
+                note_run(self._env, self.spec, summary)
             if self._append_now is not None:
                 self._append_now(event)
             elif writer is not None:

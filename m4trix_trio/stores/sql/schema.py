@@ -89,9 +89,9 @@ RUN_TABLES = (
         error {text},
         PRIMARY KEY (context, run_id)
     )""",
-    "CREATE INDEX runs_by_time ON runs (started)",
-    "CREATE INDEX runs_by_status ON runs (status, started)",
-    "CREATE INDEX runs_by_principal ON runs (namespace, started)",
+    "CREATE INDEX runs_by_status ON runs ((parent_id IS NULL), status, started, context, run_id)",
+    "CREATE INDEX runs_by_principal ON runs (namespace, (parent_id IS NOT NULL), status, started, context, run_id)",
+    "CREATE INDEX runs_by_context ON runs (context, (parent_id IS NOT NULL), status, started, run_id)",
     "CREATE INDEX claims_by_owner ON claims (network, owner, recoverable, due)",
     "CREATE INDEX claims_by_family ON claims (family)",
     "CREATE INDEX claims_by_run ON claims (context, run_id)",

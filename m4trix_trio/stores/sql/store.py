@@ -7,17 +7,20 @@ from functools import partial
 import trio
 
 from ...core import checks
-from ...core.envelope import StoredEvent, now_ms
-from ...core.errors import ArgumentError
+from ...core.envelope import StoredEvent, new_id, now_ms
+from ...core.errors import ArgumentError, StoreError, StoreFormatError
 from ...core.hosting import require_trio
 from ...core.principal import Principal
 from ...core.scheduling import ungrouped
 from ..interface import ANY, OWN_NAMESPACES, PAGE_EVENTS, AnyHead, EventPage, Store, StoreKey, check_batch, check_read
 from ..ledger import same_as_ledger
+from ..run_info import PAGE_RUNS, RunPage, RunQuery, read_run_cursor
 from .claims import SqlLedger
 from .database import Database
 from .deleting import IS_IN_USE, delete_contexts
 from .events import SqlLog, list_keys
+from .forking import fork_context
+from .listing import list_runs
 from .threads import DatabaseThreads
 from .writes import Append
 
@@ -64,6 +67,31 @@ class SqlStore(Store):
 
     async def list_contexts(self, namespace: str | None = None) -> list[StoreKey]:
         return await self._threads.read(lambda db: list_keys(db, namespace))
+
+    async def list_runs(self, query: RunQuery, *, before: str | None = None, limit: int = PAGE_RUNS) -> RunPage:
+        place = read_run_cursor(before, limit)
+        try:
+            return await self._threads.read(lambda db: list_runs(db, query, place, limit))
+        except StoreError:
+            if not await self._predates_run_rows():
+                raise
+        raise StoreFormatError(
+            "This store has an older format, which lists no runs, and it was opened only to be read. "
+            "Open it once for writing, which upgrades it."
+        )
+
+    async def _predates_run_rows(self) -> bool:
+        """Whether its history can be read, and a table that came with the rows of runs cannot."""
+        await self._threads.read(lambda db: db.execute("SELECT id FROM contexts LIMIT 0"))
+        try:
+            await self._threads.read(lambda db: db.execute("SELECT token FROM claims LIMIT 0"))
+        except StoreError:
+            return True
+        return False
+
+    async def fork_context(self, key: StoreKey, before: str | None = None) -> StoreKey | None:
+        fork = StoreKey(key.namespace, new_id())
+        return fork if await self._threads.write(lambda db: fork_context(db, key, before, fork)) else None
 
     async def delete_context(self, key: StoreKey) -> None:
         await self._threads.write(lambda db: delete_contexts(db, "namespace = ? AND context_id = ?", key))
