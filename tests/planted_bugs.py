@@ -20,7 +20,7 @@ NO_CACHES = shutil.ignore_patterns("__pycache__")
 RUNS, PLANE, PAGING, JOINS, FORKS, RECOVERY = (
     f"tests/properties/test_{name}.py" for name in ("runs", "plane", "paging", "joins", "join_forks", "recovery")
 )
-SENDS = "tests/properties/test_sends.py"
+SENDS, TURNS = "tests/properties/test_sends.py", "tests/properties/test_turns.py"
 
 #: Each bug's test file and source file, and then pairs of a text to replace and what replaces it.
 BUGS = {
@@ -298,6 +298,79 @@ BUGS = {
         "[]",
     ),
     "send: a cycle through a child is missed": (SENDS, "runtime/run/invocation.py", "found += child.agents()", "pass"),
+    "turns: a waiter goes first in its own plane's line": (
+        TURNS,
+        "runtime/run_table.py",
+        "if run.claim is None else run.claim.has_turn",
+        "if True else None",
+    ),
+    "turns: the last to arrive goes first": (
+        TURNS,
+        "stores/sql/claims.py",
+        "ORDER BY place LIMIT",
+        "ORDER BY place DESC LIMIT",
+    ),
+    "turns: reject knows only its own plane": (TURNS, "stores/sql/writes.py", 'int(append.on_busy == "reject")', "0"),
+    "turns: interrupt knows only its own plane": (
+        TURNS,
+        "stores/sql/writes.py",
+        "interrupting.append(append.key)",
+        "pass",
+    ),
+    "turns: a parallel run does not make its context busy": (
+        TURNS,
+        "stores/sql/writes.py",
+        "WHEN 0 THEN 0 ELSE",
+        "WHEN 0 THEN NULL ELSE",
+    ),
+    "turns: a repeated join is given the turn": (
+        TURNS,
+        "stores/sql/writes.py",
+        "return made[3] == _FIRST_PLACE",
+        "return True",
+    ),
+    "turns: a lost place is never noticed": (
+        TURNS,
+        "runtime/recovery/ownership.py",
+        "waiter.claim.lose_place()",
+        "pass",
+    ),
+    "turns: a completion beats a stored cancellation": (
+        TURNS,
+        "runtime/recovery/claim.py",
+        "yields and opening is None",
+        "False",
+    ),
+    "turns: a cancellation is not stored": (
+        TURNS,
+        "stores/sql/claims.py",
+        'f"{CANCEL} AND {_OF_RUN}"',
+        'f"{CANCEL} AND false AND {_OF_RUN}"',
+    ),
+    "endings: a dead plane's run is left with no end": (
+        TURNS,
+        "runtime/recovery/takeover.py",
+        "if self._lease.may_take_runs:",
+        "if self._recovers and self._lease.may_take_runs:",
+    ),
+    "endings: a living plane's run is abandoned": (
+        TURNS,
+        "runtime/recovery/lease.py",
+        "seconds / RENEWALS_PER_LEASE",
+        "seconds * 1.4",
+    ),
+    "endings: a recoverable run is abandoned": (
+        TURNS,
+        "runtime/recovery/takeover.py",
+        "elif not record.is_recoverable or not record.has_events:",
+        "elif record.deaths or not record.has_events:",
+    ),
+    "endings: a thawed owner writes after the end": (
+        TURNS,
+        "stores/sql/writes.py",
+        "claims.append((index, *claim, int(entry.unless_cancelled)))",
+        "entry.unless_cancelled and claims.append((index, *claim, 1))",
+    ),
 }
 
 

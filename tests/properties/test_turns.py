@@ -47,7 +47,7 @@ class Server(Process):
         self.recovers, self.frozen_until, self.loses_answers, self.was_disturbed = recovers, 0, False, False
 
     async def thawed(self):
-        while not self.dead and trio.current_time() < self.frozen_until:
+        while not self.dead and trio.current_time() < self.frozen_until:  # noqa: ASYNC110
             await trio.sleep_until(self.frozen_until)
 
     async def write(self, work, urgent=False):

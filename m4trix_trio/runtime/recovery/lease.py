@@ -49,11 +49,9 @@ class Lease:
         """The lease ran out, so stop whatever has been taken, rather than learn that at its next write."""
         owner, table = self._owner, self._owner.table
         claimed = {run: log for run in table.live_runs() if isinstance(log := run.claim, ClaimLog) and log.has_stored}
-        in_line = {
-            run: log for run in table.waiting_runs() if isinstance(log := run.claim, ClaimLog) and log.is_in_line
-        }
+        queued = {run: log for run in table.waiting_runs() if isinstance(log := run.claim, ClaimLog) and log.is_in_line}
         owned = await owner.in_time(owner.ledger.owned(owner.id, owner.network))
         for run, log in claimed.items():
             if run.state.is_open and log.claim not in owned:
                 log.lose_family()
-        self.displaced = [run for run, log in in_line.items() if log.claim not in owned]
+        self.displaced = [run for run, log in queued.items() if log.claim not in owned]

@@ -146,9 +146,8 @@ class Ownership:
 
     async def _give_turns(self) -> None:
         """G25: the store says who is first in each line that no run of this plane is holding up."""
-        while (
-            self._lease.displaced
-        ):  # only this task does it, so no answer about an old place gives a turn to a new one
+        # Only this task gives up places, so an answer about a run's old place never gives a turn to its new one.
+        while self._lease.displaced:
             self._rejoin(self._lease.displaced.pop())
         asked = {key: run for key, run in self._table.first_waiters() if run.claim and run.claim.is_in_line}
         firsts = await self._owner.in_time(self._ledger.firsts_in_line(asked)) if asked else {}
