@@ -20,6 +20,10 @@ def new_id() -> str:
     return os.urandom(16).hex()
 
 
+#: Each owner of a run numbers its events from a multiple of this, so no id of a lost transient event is given again.
+PLACES_PER_OWNER = 10**10
+
+
 def place_of(event_id: str) -> int:
     """An event's place in its run's order, which ends its id; 0 for an id of another form."""
     digits = event_id.rpartition("-")[2]

@@ -19,6 +19,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 #: A run's token and its fencing token, which rises each time that the run is taken.
 Claim = tuple[str, int]
+#: A run's context and its id.
+RunKey = tuple[StoreKey, str]
 #: The owner of a run that is free to be taken.
 NOBODY = ""
 
@@ -98,6 +100,17 @@ class Standing(msgspec.Struct, frozen=True, gc=False):
     can_be_taken: bool
 
 
+class Glance(msgspec.Struct, frozen=True, gc=False):
+    """What someone who follows an unfinished run from outside needs to know of it."""
+
+    #: Its owner, if that has a lease, and otherwise `NOBODY`.
+    owner: str
+    #: Whether it has no living owner and should have one. A run that is not due yet needs none.
+    is_orphan: bool
+    #: None for a run that is only standing in line.
+    last_event_id: str | None
+
+
 class Ledger(Protocol):
     """A store's `ledger`. Every call can be repeated."""
 
@@ -124,6 +137,15 @@ class Ledger(Protocol):
 
     async def standing(self, key: StoreKey, run_id: str) -> Standing | None:
         """None unless the run is unfinished."""
+
+    async def glance(self, runs: Collection[RunKey]) -> dict[RunKey, Glance]:
+        """One look at many runs. Those that are not unfinished are left out."""
+
+    async def note_clients(self, runs: Collection[RunKey]) -> None:
+        """Store that a client is reading each of these runs now."""
+
+    async def had_client(self, token: str, seconds: float) -> bool:
+        """Whether `note_clients` has named the run within this time."""
 
     async def cancel(self, key: StoreKey, run_id: str, reason: str) -> Standing | None:
         """Store a cancellation, unless the run has its ending already."""

@@ -16,8 +16,6 @@ from ...core.principal import Principal
 from ...core.usage import Usage
 from ...wiring.setup import Binding
 
-#: Each owner numbers its events from a multiple of this, so no id of a lost transient event is ever given again.
-PLACES_PER_OWNER = 10**10
 CHECKED_REPORTS = 100
 #: After this many deaths in a row a run is a suspect, and after that many it fails if it is known to be at fault.
 SUSPECT_STRIKES, MAX_STRIKES = 2, 3

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from ...core.codec import canonical_json
-from ...core.envelope import Envelope, Meta, StoredEvent, now_ms, place_of, token_of
+from ...core.envelope import PLACES_PER_OWNER, Envelope, Meta, StoredEvent, now_ms, place_of, token_of
 from ...core.errors import M4trixError
 from ...core.events import RESERVED_PREFIX
 from ...core.lifecycle import RunCancelled, RunEnd, RunFailed
@@ -22,7 +22,7 @@ from ...wiring.setup import Binding
 from ..run.hooks import Restored
 from ..run.replies import Exchange
 from . import records
-from .records import PLACES_PER_OWNER, AgentWiring, Progress, StartRecord, Trial
+from .records import AgentWiring, Progress, StartRecord, Trial
 
 
 class IncompatibleRunError(M4trixError):

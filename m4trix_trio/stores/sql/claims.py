@@ -7,7 +7,7 @@ from typing import Any
 from ...core.envelope import StoredEvent
 from ...core.errors import StoreFormatError
 from ..interface import ANY, AnyHead, StoreKey
-from ..ledger import NOBODY, Claim, Entry, Record, Standing
+from ..ledger import NOBODY, Claim, Entry, Glance, Record, RunKey, Standing
 from .database import Connection
 from .threads import DatabaseThreads
 from .writes import CANCEL, Append
@@ -23,6 +23,12 @@ _STANDING = (
     f" (SELECT expires FROM planes WHERE planes.id = claims.owner AND {_HOLDS}),"
     f" EXISTS (SELECT 1 FROM planes WHERE planes.network = claims.network AND recovers = 1 AND {_HOLDS})"
 )
+#: The claims of the runs in `given`, whose columns are `_RUN_KEY`.
+_GIVEN_CLAIMS = (
+    "given CROSS JOIN contexts CROSS JOIN claims WHERE contexts.namespace = given.namespace"
+    " AND context_id = given.name AND claims.context = contexts.id AND claims.run_id = given.run"
+)
+_RUN_KEY = "namespace, name, run"
 #: Steps through the index from one owner to the next, so it costs the same however many runs they have.
 _OWNERS = (
     "WITH RECURSIVE owners (id) AS ("
@@ -80,6 +86,40 @@ class SqlLedger:
         )
         rows = await self._threads.read(lambda db: db.execute(query, plane))
         return [(StoreKey(*key), run_id, token, reason) for *key, run_id, token, reason in rows]
+
+    # Following runs from outside
+
+    async def glance(self, runs: Collection[RunKey]) -> dict[RunKey, Glance]:
+        def look(db: Connection) -> dict[RunKey, Glance]:
+            leased = f"SELECT id FROM planes WHERE planes.id = claims.owner AND {_HOLDS}"
+            last = (
+                "SELECT event_id FROM events WHERE events.context = claims.context AND events.run_id = claims.run_id"
+                " ORDER BY position DESC LIMIT 1"
+            )
+            query = (
+                f"SELECT given.namespace, given.name, given.run, ({leased}), owner <> '{NOBODY}' OR due <= 0, ({last})"
+                f" FROM {_GIVEN_CLAIMS}"
+            )
+            rows = db.with_rows(_RUN_KEY, [(*key, run_id) for key, run_id in runs], query, *[db.now()] * 2)
+            return {
+                (StoreKey(*key), run_id): Glance(owner or NOBODY, bool(needs_owner and not owner), last_id)
+                for *key, run_id, owner, needs_owner, last_id in rows
+            }
+
+        return await self._threads.read(look)
+
+    async def note_clients(self, runs: Collection[RunKey]) -> None:
+        def note(db: Connection) -> None:
+            # A row that its owner is writing is skipped, and gets the next note.
+            free = f"SELECT token FROM claims WHERE token IN (SELECT token FROM {_GIVEN_CLAIMS}){db.skip_locked}"
+            update = f"UPDATE claims SET client_seen = ? WHERE token IN ({free})"
+            db.with_rows(_RUN_KEY, [(*key, run_id) for key, run_id in runs], update, db.now())
+
+        await self._threads.write(note)
+
+    async def had_client(self, token: str, seconds: float) -> bool:
+        query = "SELECT 1 FROM claims WHERE token = ? AND client_seen >= ?"
+        return bool(await self._threads.read(lambda db: db.execute(query, token, db.now() - round(seconds * 1000))))
 
     # Leases
 

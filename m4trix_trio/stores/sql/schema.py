@@ -61,11 +61,12 @@ RUN_TABLES = (
         cancel {text},
         refused_by {text},
         start {blob} NOT NULL,
-        progress {blob} NOT NULL
+        progress {blob} NOT NULL,
+        client_seen {integer}
     )""",
     """INSERT INTO claims
-        SELECT token, context, run_id, network, family, owner, fence, deaths, 1, 0, 0, 0, NULL, NULL, charter, progress
-        FROM runs""",
+        SELECT token, context, run_id, network, family, owner, fence, deaths, 1, 0, 0, 0, NULL, NULL, charter, progress,
+        NULL FROM runs""",
     "DROP TABLE runs",
     "DROP TABLE planes",
     """CREATE TABLE planes (
