@@ -112,7 +112,7 @@ async def test_a_server_that_stalls_holds_up_no_cancellation_and_one_that_is_gon
     [
         ("UPDATE m4trix.m4trix_format SET version = 99", "newer format version 99"),
         ("DROP TABLE m4trix.m4trix_format", "another program's"),
-        ("DROP TABLE m4trix.events", "damaged"),
+        ("DROP TABLE m4trix.events CASCADE", "damaged"),
     ],
 )
 async def test_a_schema_that_is_not_ours_to_use_is_refused(dsn, change, message):

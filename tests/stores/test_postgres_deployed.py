@@ -121,7 +121,7 @@ async def test_a_write_waits_out_a_database_that_is_read_only_for_a_while(dsn, p
 
 async def test_a_read_that_the_server_refuses_fails_with_its_reason(dsn, caplog):
     async with open_postgres_store(dsn) as store:
-        sql(dsn, "DROP TABLE m4trix.contexts")
+        sql(dsn, "DROP TABLE m4trix.contexts CASCADE")
         with pytest.raises(StoreError, match='"contexts" does not exist'):
             await payloads(store)
     assert caplog.messages == []

@@ -3,7 +3,7 @@ import trio
 
 from m4trix_trio import ArgumentError, Principal
 from m4trix_trio.stores import StoreKey
-from m4trix_trio.stores.sql import writes
+from m4trix_trio.stores.sql import deleting, writes
 from m4trix_trio.testing.contract import new_event
 from tests.kit import open_db
 from tests.test_examples import run
@@ -23,7 +23,7 @@ async def fill(db, monkeypatch):
 
 
 async def test_contexts_are_deleted_by_age_and_by_principal(db, monkeypatch):
-    monkeypatch.setattr(writes, "CONTEXTS_AT_ONCE", 1)
+    monkeypatch.setattr(deleting, "CONTEXTS_AT_ONCE", 1)
     await fill(db, monkeypatch)
     async with open_db(db) as store:
         with pytest.raises(ArgumentError, match="which contexts"):

@@ -7,7 +7,12 @@ from .database import Connection
 
 CONTEXTS_AT_ONCE = 500
 #: True of a context that an unfinished run needs: its own, or that of a child whose outcome it may ask for again.
-IS_IN_USE = "EXISTS (SELECT 1 FROM claims WHERE claims.context = contexts.id)"
+#: A row names its parent by run id alone, so any unfinished run of the same principal with that id counts.
+IS_IN_USE = (
+    "(EXISTS (SELECT 1 FROM claims WHERE claims.context = contexts.id)"
+    " OR EXISTS (SELECT 1 FROM runs CROSS JOIN claims WHERE runs.context = contexts.id AND claims.run_id = parent_id"
+    " AND runs.namespace = (SELECT namespace FROM contexts AS parents WHERE parents.id = claims.context)))"
+)
 
 
 def delete_contexts(db: Connection, condition: str, parameters: Sequence[object]) -> list[StoreKey]:

@@ -21,7 +21,9 @@ import trio
 from ...core.errors import ArgumentError, StoreError, StoreFormatError
 from ...extras import needs_extra
 from .database import Connection, DisconnectedError, Select, StillWanted, damaged_row
-from .schema import FORMAT_VERSION, migrations_from, newer_format
+from .migration import check_no_old_plane, migrate
+from .schema import FORMAT_VERSION, newer_format, older_format
+from .views import VIEWS
 
 with needs_extra("postgres"):
     import psycopg
@@ -30,7 +32,13 @@ with needs_extra("postgres"):
     from psycopg.sql import SQL, Identifier
 
 OPEN_SECONDS = 30
-_TYPES = {"serial": "bigint GENERATED ALWAYS AS IDENTITY", "integer": "bigint", "text": "bytea", "blob": "bytea"}
+_TYPES = {
+    "serial": "bigint GENERATED ALWAYS AS IDENTITY",
+    "integer": "bigint",
+    "text": "bytea",
+    "blob": "bytea",
+    "hex": "encode({}, 'hex')",
+}
 _DEFAULTS = {
     "connect_timeout": "5",
     "tcp_user_timeout": "30000",
@@ -46,6 +54,13 @@ _SETTINGS = {
     "enable_mergejoin": "off",
     "jit": "off",
     "plan_cache_mode": "force_generic_plan",
+}
+#: Whatever limits the role has, a migration takes as long as the store is large. Its pauses are those of one page.
+_MIGRATION_SETTINGS = {
+    "statement_timeout": "0",
+    "lock_timeout": "0",
+    "transaction_timeout": "0",
+    "idle_in_transaction_session_timeout": "10min",
 }
 _SCHEMA_LOCK = int.from_bytes(b"m4trix")
 #: The SQLSTATEs worth another try on a new connection: a failed connection, a conflict between transactions, a server
@@ -173,14 +188,9 @@ class Postgres:
         self._schema = schema
         self.is_read_only = read_only
         self._idle: deque[_Connection] = deque()
-        deadline = time.monotonic() + OPEN_SECONDS
-
-        def wanted() -> bool:
-            trio.from_thread.check_cancelled()
-            return time.monotonic() < deadline
-
+        self._format = FORMAT_VERSION
         try:
-            with self._using(wanted) as db, db.transaction():
+            with self._using(_opening_deadline(OPEN_SECONDS)) as db, db.transaction():
                 self._prepare(db)
         except BaseException:
             self.close()
@@ -230,6 +240,8 @@ class Postgres:
             db.idle_since = time.monotonic()
             self._idle.append(db)
         except psycopg.Error as error:
+            if self._format < FORMAT_VERSION and error.sqlstate in ("42P01", "42703"):  # no such table, or column
+                raise older_format(self, self._format) from None
             message = f"{self} failed: {str(error).partition(chr(10))[0]}"
             if isinstance(error, psycopg.ProgrammingError) or not (error.sqlstate or "08").startswith(
                 _TRANSIENT_STATES
@@ -241,7 +253,11 @@ class Postgres:
             raise damaged_row(self) from error
 
     def _prepare(self, db: _Connection) -> None:
-        db.execute("SELECT pg_advisory_xact_lock(?)", _SCHEMA_LOCK)  # servers that start together take turns
+        # Servers that start together take turns. The first may be migrating, so the wait has no limit of its own.
+        while not db.execute("SELECT pg_try_advisory_xact_lock(?)", _SCHEMA_LOCK)[0][0]:
+            db.raw.wanted = _opening_deadline(OPEN_SECONDS)
+            trio.from_thread.check_cancelled()
+            time.sleep(0.02)
         schema = db.raw.execute("SELECT oid FROM pg_namespace WHERE nspname = $1", [self._schema]).fetchone()
         if schema and not db.raw.execute("SELECT has_schema_privilege($1::oid, 'USAGE')", schema).fetchall()[0][0]:
             raise StoreError(f"This role may not use {self}. Grant it USAGE there, and CREATE if the schema is empty.")
@@ -250,14 +266,28 @@ class Postgres:
         version = self._version(db, tables) if tables else 0
         if self.is_read_only and not version:
             raise StoreFormatError(f"{self} is empty: nothing has been stored in it yet.")
-        if version < FORMAT_VERSION and not self.is_read_only:
+        if self.is_read_only:
+            self._format = version
+        elif version < FORMAT_VERSION:
             if not schema:
                 db.raw.execute(f"CREATE SCHEMA {Identifier(self._schema).as_string(db.raw)}")
             if not version:
                 db.execute("CREATE TABLE m4trix_format AS SELECT 0 AS version")
-            for statement in migrations_from(version, _TYPES):
+            else:
+                self._prepare_to_migrate(db, version)
+            migrate(db, version, _TYPES)
+            for statement in VIEWS:
                 db.execute(statement)
             db.execute("UPDATE m4trix_format SET version = ?", FORMAT_VERSION)
+
+    def _prepare_to_migrate(self, db: _Connection, version: int) -> None:
+        """Lift the time limits, and keep other servers out until the commit."""
+        db.raw.wanted = _opening_deadline(math.inf)
+        for name, value in _MIGRATION_SETTINGS.items():  # not every version of PostgreSQL has them all
+            db.raw.execute("SELECT set_config(name, $1, true) FROM pg_settings WHERE name = $2", [value, name])
+        check_no_old_plane(db, version, self, db.now())  # first without the lock, which would hold a live plane up
+        db.execute("LOCK TABLE contexts, events" + ", runs, planes" * (version > 1))
+        check_no_old_plane(db, version, self, db.now())
 
     def _version(self, db: _Connection, tables: set[str]) -> int:
         if "m4trix_format" not in tables:
@@ -268,6 +298,16 @@ class Postgres:
         if version < 1 or not {"contexts", "events"} <= tables:
             raise StoreFormatError(f"{self} is damaged: its tables are missing. Restore it.")
         return version
+
+
+def _opening_deadline(seconds: float) -> StillWanted:
+    deadline = time.monotonic() + seconds
+
+    def wanted() -> bool:
+        trio.from_thread.check_cancelled()
+        return time.monotonic() < deadline
+
+    return wanted
 
 
 def _parsed(dsn: str) -> dict[str, Any]:

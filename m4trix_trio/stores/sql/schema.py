@@ -1,4 +1,7 @@
-"""The tables that both databases keep, and their format versions. `docs/storage.md` describes them."""
+"""The tables that both databases keep, and their format versions. `docs/storage.md` describes them.
+
+`migration.py` applies them, and fills the new tables of an older store.
+"""
 
 from ...core.errors import StoreFormatError
 
@@ -45,6 +48,8 @@ RECOVERY_TABLES = (
 )
 
 RUN_TABLES = (
+    # Every append names this column, so a server of an earlier release that is still running can store no more events.
+    "ALTER TABLE contexts RENAME COLUMN updated TO written",
     """CREATE TABLE claims (
         token {text} PRIMARY KEY,
         context {integer} NOT NULL,
@@ -95,7 +100,7 @@ RUN_TABLES = (
     "CREATE INDEX runs_by_context ON runs (context, (parent_id IS NOT NULL), status, started, run_id)",
     "CREATE INDEX claims_by_owner ON claims (network, owner, recoverable, due)",
     "CREATE INDEX claims_by_family ON claims (family)",
-    "CREATE INDEX claims_by_run ON claims (context, run_id)",
+    "CREATE INDEX claims_by_run ON claims (run_id, context)",
     "CREATE INDEX claims_by_place ON claims (context, place)",
     "CREATE INDEX claims_cancelled ON claims (owner) WHERE cancel IS NOT NULL",
 )
@@ -107,6 +112,13 @@ FORMAT_VERSION = len(MIGRATIONS)
 
 def migrations_from(version: int, types: dict[str, str]) -> list[str]:
     return [statement.format(**types) for step in MIGRATIONS[version:] for statement in step]
+
+
+def older_format(store: object, version: int) -> StoreFormatError:
+    return StoreFormatError(
+        f"{store} has the older format version {version}, of which read_only=True gives only the history. Stop the "
+        f"servers of earlier releases and open it once without read_only, which brings it up to {FORMAT_VERSION}."
+    )
 
 
 def newer_format(store: object, version: int) -> StoreFormatError:

@@ -15,14 +15,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import trio
+
+from ...core.envelope import now_ms
 from ...core.errors import ArgumentError, StoreError, StoreFormatError
 from .database import Connection, Select, StillWanted, damaged_row
-from .schema import FORMAT_VERSION, migrations_from, newer_format
+from .migration import check_no_old_plane, migrate
+from .schema import FORMAT_VERSION, newer_format, older_format
 
 T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"m4tx")
-_TYPES = {"serial": "INTEGER", "integer": "INTEGER", "text": "TEXT", "blob": "BLOB"}
+_TYPES = {"serial": "INTEGER", "integer": "INTEGER", "text": "TEXT", "blob": "BLOB", "hex": "hex({})"}
 
 #: The first with `RETURNING`.
 OLDEST_SQLITE = (3, 35)
@@ -68,6 +72,7 @@ class SqliteFile:
         self._readers: deque[sqlite3.Connection] = deque()
         self._writer: sqlite3.Connection | None = None
         self._damage: str | None = None
+        self._version = FORMAT_VERSION
         with self._translating_errors():
             if not read_only:
                 self._create()
@@ -85,10 +90,14 @@ class SqliteFile:
                 raise self._damaged("it does not end at the end of a page")
             if read_only and not version:
                 raise StoreFormatError(f"{path} is empty: nothing has been stored in it yet.")
-            if not read_only:
+            if read_only:
+                self._version = version
+            else:
                 self._writer = self._connect("rw")
                 try:
-                    _retry_while_busy(partial(self._prepare, self._writer, version))
+                    # Another process may be migrating the file, which takes as long as the file is large.
+                    wanted = _until_cancelled if 0 < version < FORMAT_VERSION else None
+                    _retry_while_busy(partial(self._prepare, self._writer, version), wanted)
                 except BaseException:
                     self._writer.close()
                     raise
@@ -178,8 +187,9 @@ class SqliteFile:
                 self._path.chmod(0o600)
         if version < FORMAT_VERSION:
             with _transaction(db, "BEGIN IMMEDIATE"):
-                for statement in migrations_from(self._inspect(db), _TYPES):  # another process may have come first
-                    db.execute(statement)
+                version = self._inspect(db)  # another process may have come first
+                check_no_old_plane(_Connection(db), version, self._path, now_ms())
+                migrate(_Connection(db), version, _TYPES)
                 db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
                 db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
@@ -202,6 +212,8 @@ class SqliteFile:
         except (sqlite3.Error, OSError) as error:
             if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise self._damaged(error) from error
+            if self._version < FORMAT_VERSION and str(error).startswith(("no such table", "no such column")):
+                raise older_format(self._path, self._version) from error
             raise StoreError(
                 f"The SQLite store {self._path} failed: {getattr(error, 'strerror', None) or error}."
             ) from error
@@ -221,6 +233,11 @@ def _transaction(db: sqlite3.Connection, begin: str | None) -> Iterator[None]:
         db.commit()
     finally:
         db.rollback()
+
+
+def _until_cancelled() -> bool:
+    trio.from_thread.check_cancelled()
+    return True
 
 
 def _code(error: Exception) -> int:

@@ -100,15 +100,15 @@ class SqlStore(Store):
     async def delete_contexts(self, *, older_than: float | None = None, principal: Principal | None = None) -> int:
         """Delete the contexts with no event in the last `older_than` seconds, or a principal's. Return how many.
 
-        A context with an unfinished run is never old. Given both, it deletes those that are both.
-        It goes a few hundred at a time, so that runs go on meanwhile.
+        A context with an unfinished run, or with a child of one, is never old. Given both, it deletes those that are
+        both. It goes a few hundred at a time, so that runs go on meanwhile.
         """
         if older_than is None and principal is None:
             raise ArgumentError("Say which contexts to delete, with older_than=, principal= or both.")
         conditions: dict[str, object] = {f"substr(namespace, 1, {len(OWN_NAMESPACES)}) <> ?": OWN_NAMESPACES}
         if older_than is not None:
             age = checks.amount("older_than", older_than, zero=True)
-            conditions[f"updated <= ? AND NOT {IS_IN_USE}"] = int(max(now_ms() - age * 1000, -1))
+            conditions[f"written <= ? AND NOT {IS_IN_USE}"] = int(max(now_ms() - age * 1000, -1))
         if principal is not None:
             conditions["namespace = ?"] = StoreKey.namespace_of(principal)
         condition, deleted, after = " AND ".join([*conditions, "(namespace, context_id) > (?, ?)"]), 0, ("", "")

@@ -113,9 +113,9 @@ def _lock_contexts(db: Connection, growth: dict[StoreKey, int]) -> dict[StoreKey
     rows = db.with_rows(
         "namespace, name, growth",
         sorted((*key, count) for key, count in growth.items()),
-        "INSERT INTO contexts (namespace, context_id, size, generation, updated) SELECT *, ?, ? FROM given WHERE true"
+        "INSERT INTO contexts (namespace, context_id, size, generation, written) SELECT *, ?, ? FROM given WHERE true"
         " ON CONFLICT (namespace, context_id)"
-        " DO UPDATE SET size = contexts.size + excluded.size, updated = excluded.updated"
+        " DO UPDATE SET size = contexts.size + excluded.size, written = excluded.written"
         " RETURNING namespace, context_id, generation, size",
         new_id(),
         now_ms(),
