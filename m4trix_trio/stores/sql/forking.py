@@ -25,7 +25,7 @@ def fork_context(db: Connection, key: StoreKey, before: str | None, fork: StoreK
         cut = db.execute("SELECT min(position) FROM events WHERE context = ? AND run_id = ?", source.id, before)[0][0]
     if not cut:
         return cut is not None
-    insert = "INSERT INTO contexts (namespace, context_id, generation, size, updated) VALUES (?, ?, ?, 0, ?)"
+    insert = "INSERT INTO contexts (namespace, context_id, generation, size, written) VALUES (?, ?, ?, 0, ?)"
     [(id,)] = db.execute(f"{insert} RETURNING id", *fork, generation := new_id(), now_ms())
     copier, size = ForkCopier(fork.context_id, between_generations(source.generation, generation)), 0
     lengths = "SELECT length(body) FROM events WHERE context = ? AND position >= ? AND position < ? ORDER BY position"
