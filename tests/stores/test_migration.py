@@ -285,3 +285,12 @@ async def test_the_views_give_text_times_and_json_whatever_a_row_holds(dsn):
     ((stamped, started),) = sql(dsn, f"{starts} AND position = 0")
     assert round(stamped.timestamp() * 1e6) == sql(dsn, "SELECT started FROM runs WHERE run_id = 'chat'")[0][0]
     assert stamped == started
+
+
+async def test_the_queries_in_the_manual_find_rows(dsn):
+    await reopen(load(dsn))
+    sql(dsn, f"UPDATE runs SET started = {now_ms() * 1000}")
+    sql(dsn, "UPDATE contexts SET namespace = 'principal:ada' WHERE context_id = 'chat'")
+    manual = (Path(__file__).parents[2] / "docs" / "storage.md").read_text()
+    queries = manual.partition("```sql")[2].partition("```")[0].split(";")[:-1]
+    assert [len(sql(dsn, query)) for query in queries] == [2, 2, 3]

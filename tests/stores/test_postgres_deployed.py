@@ -21,6 +21,7 @@ from tests.stores.test_postgres import KEY, payloads, sql
 
 SESSION_STATE = (
     "SELECT name, setting FROM pg_settings WHERE name <> 'application_name'"  # which the pooler itself sets
+    " AND name NOT LIKE 'plpgsql.%'"  # which appear, with their defaults, once the views' functions are made
     " UNION ALL SELECT name, statement FROM pg_prepared_statements"
     " UNION ALL SELECT locktype, mode FROM pg_locks WHERE locktype = 'advisory' ORDER BY 1"
 )
