@@ -5,7 +5,7 @@ import random
 from contextlib import suppress
 
 import trio
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from m4trix_trio import ContextBusyError, M4trixError
@@ -214,6 +214,8 @@ class Play:
 
 
 @cases(1 / 8)
+@example(((False, False), [(("arrive", 0, "queue", LONG, 0), 1), (("crash", 0, False), 0)]), 0)
+@example(((False, False), [(("lose_answers", 1), 0), *[(("arrive", n % 2, "queue", 1, 0), 0.1) for n in range(24)]]), 0)
 @given(SCENARIOS, st.integers(0, 1000))
 def test_on_two_planes_runs_take_turns_in_order_and_each_ends_once(scenario, seed):
     async def play():

@@ -1,11 +1,11 @@
-"""Turns and endings across planes, on a virtual clock (G25, G26)."""
+"""Turns and endings across planes, mostly on a virtual clock (G25, G26)."""
 
 import msgspec
 import pytest
 import trio
 
 from m4trix_trio import AgentNetwork, ContextBusyError, agent, event
-from tests.kit import CANCELLED, COMPLETED, FAILED, Done, Start, names, on, quiet, sleeper
+from tests.kit import CANCELLED, COMPLETED, FAILED, Done, Start, names, on, open_db, quiet, sleeper
 
 from .kit import Process, crash
 from .test_resuming import named
@@ -43,6 +43,17 @@ async def test_messages_to_two_planes_are_answered_one_after_the_other(autojump_
         assert await history(one) == [*turn("a"), *turn("b"), *turn("c"), *turn("d")]
 
 
+async def test_a_burst_of_messages_to_two_planes_on_a_real_database_never_overlaps(db):
+    network = named(counter)
+    async with open_db(db) as store, open_db(db) as other_store:
+        async with network.run(store=store) as one, network.run(store=other_store, recover=True) as other:
+            async with trio.open_nursery() as nursery:
+                for number in range(12):
+                    queue(nursery, (one, other)[number % 2], f"run-{number}", 0)
+            events = await history(one)
+    assert (len(events), events) == (36, [each for run_id, _ in events[::3] for each in turn(run_id)])
+
+
 async def test_a_message_just_after_a_deploy_waits_for_the_turn_that_was_handed_over(autojump_clock, disk):
     network = named(counter)
     async with Process(disk).running(network) as old, Process(disk).running(network) as new:
@@ -72,6 +83,17 @@ async def test_a_dead_planes_run_keeps_its_turn_for_a_lease_and_is_then_abandone
         await plane.execute(Start(), run_id="b", on_busy="reject", **CHAT)
         assert await history(plane) == [("a", "start"), ("a", FAILED), *turn("b")]
         assert (await (await plane.attach("a", **CHAT)).wait()).kind == "abandoned"
+
+
+async def test_a_rejected_run_hears_that_its_context_is_busy_even_if_the_store_then_fails(autojump_clock, disk):
+    async def fail(keys):
+        raise ConnectionError
+
+    await die_in_a_run(disk, network := named(counter))
+    async with Process(disk).running(network, recover=False) as plane:
+        plane.store.ledger.firsts_in_line = fail
+        with pytest.raises(ContextBusyError):
+            await plane.execute(Start(), on_busy="reject", **CHAT)
 
 
 @pytest.mark.parametrize("pause", [0, 9.9, 60])
@@ -159,8 +181,8 @@ async def test_a_run_whose_event_gained_a_required_field_is_listed_with_the_reas
     network = AgentNetwork.setup(lambda net: net.register_agent(stricter).subscribe("main"), name="test")
     async with Process(disk).running(network) as plane:
         await trio.sleep(20)
-        ((status, reason),) = disk.execute("SELECT status, error FROM runs")
-        assert (status, "cannot be recovered here" in reason, "start" in reason) == ("running", True, True)
+        (row,) = [each async for each in plane.runs(status="running")]
+        assert ("cannot be recovered here" in row.error, "start" in row.error) == (True, True), row.error
         (run := await plane.attach(**ids)).cancel()
         await trio.sleep(1)
         assert ((await run.wait()).status, disk.unfinished()) == ("cancelled", 0)

@@ -75,7 +75,7 @@ def leave_runs(db, payloads):
 def test_three_sigterms_hand_over_ten_thousand_waiting_runs_and_count_no_death(db):
     leave_runs(db, [Work()] * 10_000)
     for deploy in 1, 2, 3:
-        with server(db, "--grace", "1") as process:
+        with server(db) as process:
             wait_until(lambda: query(db, "SELECT min(fence) FROM claims") == [(deploy,)])  # noqa: B023
             wait_until(lambda: db.with_name("log").read_text().count("Serving on") == deploy)  # noqa: B023
             process.send_signal(signal.SIGTERM)

@@ -100,8 +100,12 @@ class Ownership:
         return standing is not None
 
     async def clear_dead_from_line(self, key: StoreKey) -> bool:
-        first = (await self._owner.in_time(self._ledger.firsts_in_line([key]))).get(key)
-        return first is None or await self._attend(first)
+        try:
+            first = (await self._owner.in_time(self._ledger.firsts_in_line([key]))).get(key)
+            return first is None or await self._attend(first)
+        except Exception as error:  # the store's last answer stands, which is that the context is busy
+            self._owner.env.log.error("The plane could not check the owner of a busy context's run.", error)
+            return False
 
     async def _attend(self, standing: Standing) -> bool:
         """Take the run if it has no living owner. That is not left half done, whoever asked."""
