@@ -5,6 +5,7 @@ import re
 import secrets
 import sys
 from collections.abc import Callable
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,9 +14,9 @@ import platformdirs
 import trio
 
 from m4trix_trio import NetworkWiringError, Principal, UnknownSessionError
-from m4trix_trio.stores import StoreKey
+from m4trix_trio.stores import RunQuery, StoreKey
 
-from . import chat, inspect
+from . import chat, inspect, runs, usage
 from .database import Database
 from .loading import load, load_network
 from .models import choose_model
@@ -51,7 +52,7 @@ def principal_option(command: F) -> F:
 
 @click.group()
 def commands() -> None:
-    """Talk to a tool-calling assistant in durable sessions, and look into sessions and networks."""
+    """Talk to a tool-calling assistant in durable sessions, and look into sessions, runs and networks."""
 
 
 @commands.command()
@@ -122,7 +123,7 @@ def inspect_session(
 @principal_option
 @db_option
 def sessions(principal: Principal | None, db: Database) -> None:
-    """List the sessions, the last used first."""
+    """List the sessions, the last used first, without the contexts of child runs."""
     trio.run(inspect.list_sessions, db, StoreKey.namespace_of(principal))
 
 
@@ -164,6 +165,97 @@ def prune(older_than: float | None, principal: Principal | None, db: Database) -
 
     count = trio.run(remove)
     print(f"Deleted {count} session{'s' * (count != 1)}.")
+
+
+def _moment(context: object, parameter: object, given: str | None) -> datetime | timedelta | None:
+    if given is None:
+        return None
+    try:
+        if given.endswith(tuple("smhd")):
+            return timedelta(seconds=_seconds(context, parameter, given) or 0)
+        return datetime.fromisoformat(given).astimezone()
+    except (ValueError, OverflowError):
+        raise click.BadParameter("Write an age such as 12h or 30d, or a time such as 2027-01-31T09:00.") from None
+
+
+def run_filters(command: F) -> F:
+    command = click.option("--anonymous", is_flag=True, help="Only runs with no principal.")(db_option(command))
+    command = click.option("--principal", help="Only this principal's runs. By default, everyone's.")(command)
+    return click.option("--session", "--context", "context_id", metavar="ID", help="Only this session's.")(command)
+
+
+def since_option(command: F) -> F:
+    help = "Only runs that started since then: an age such as 12h, or a date or time."
+    return click.option("--since", metavar="WHEN", callback=_moment, help=help)(command)
+
+
+def _query(principal: str | None, anonymous: bool, **fields: Any) -> RunQuery:
+    if principal is not None:
+        if anonymous:
+            raise click.UsageError("Give --principal or --anonymous, not both.")
+        return RunQuery(namespace=StoreKey.namespace_of(Principal(principal)), **fields)
+    return RunQuery(namespace=StoreKey.namespace_of(None) if anonymous else None, **fields)
+
+
+@commands.command("runs")
+@click.argument("run_id", metavar="[RUN]", required=False)
+@click.option("--status", type=click.Choice(RunQuery().statuses), multiple=True, help="It may be given several times.")
+@since_option
+@click.option("--children", is_flag=True, help="List child runs too.")
+@click.option("--limit", type=click.IntRange(0), help="At most so many; 0 is all. By default 50, or all as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines, with each failure's private cause.")
+@run_filters
+def list_runs(
+    run_id: str | None, status: tuple[str, ...], limit: int | None, as_json: bool, db: Database, **filters: Any
+) -> None:
+    """List runs, newest first, or show one with the cause of its failure. It changes nothing."""
+    query = _query(statuses=status or RunQuery().statuses, **filters)
+    if run_id is not None:
+        trio.run(runs.show_run, db, query, run_id, as_json)
+    else:
+        trio.run(runs.list_runs, db, query, (0 if as_json else 50) if limit is None else limit, as_json)
+
+
+@commands.command("usage")
+@click.option("--by", type=click.Choice(["principal", "model", "day"]), default="principal", show_default=True)
+@since_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+@run_filters
+def sum_usage(by: str, as_json: bool, db: Database, **filters: Any) -> None:
+    """Add up the tokens and cost of runs. A child run counts once, and days are in UTC."""
+    trio.run(usage.print_usage, db, _query(**filters), by, as_json)
+
+
+@commands.command()
+@click.argument("session_id", metavar="ID")
+@click.option("--before", metavar="RUN", help="Leave out this run and all that follows.")
+@principal_option
+@db_option
+def fork(session_id: str, before: str | None, principal: Principal | None, db: Database) -> None:
+    """Copy a session into a new one, and print the new one's id."""
+    key = StoreKey.of(session_id, principal)
+
+    async def copy() -> StoreKey | None:
+        async with inspect.open_stored(db, key), db.open() as store:
+            return await store.fork_context(key, before)
+
+    if before is not None and before != before.encode(errors="replace").decode():
+        raise click.ClickException("--before is not valid text in this terminal's encoding.")
+    if (made := trio.run(copy)) is None:
+        raise click.ClickException(
+            f"There is no run {before!r} in session {session_id!r}. `m4trix runs --session ID` lists them."
+        )
+    print(made.context_id)
+
+
+@commands.command()
+@click.argument("run_id", metavar="RUN")
+@click.option("--reason", default="cancelled", show_default=True, help="The run's clients see it.")
+@run_filters
+def cancel(run_id: str, reason: str, db: Database, **filters: Any) -> None:
+    """Cancel a run, whichever server has it, or if none has. It returns once the cancellation is stored."""
+    principal = None if filters["principal"] is None else Principal(filters["principal"])
+    trio.run(runs.cancel_run, db, _query(**filters), run_id, principal, reason)
 
 
 @commands.command()

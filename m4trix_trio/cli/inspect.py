@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib import resources
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import click
 import msgspec
 
 from m4trix_trio import StoredEvent, StoreFormatError
-from m4trix_trio.stores import START, Store, StoreKey
+from m4trix_trio.stores import START, RunQuery, Store, StoreKey
 
 from .database import Database
 from .terminal import as_line, as_text, note
@@ -118,14 +118,23 @@ def _say_where_sessions_are(namespaces: set[str]) -> None:
 
 
 async def _session_row(store: Store, key: StoreKey) -> tuple[int, str] | None:
-    """When it was last used, and its line. None if it has been deleted meanwhile."""
+    """When it was last used, and its line. None if it is a child run's, or has been deleted meanwhile."""
     first, last = [(await store.read_context(key, limit=1, after=after)).events for after in (START, None)]
-    if not (first and last):
+    if not (first and last) or await _is_only_of_children(store, key, first[0]):
         return None
     payload, ts = first[0].payload, last[0].meta.ts
     opening = payload.get("text") if isinstance(payload, dict) else None
     about = opening if isinstance(opening, str) else msgspec.json.encode(payload).decode()
     return ts, f"{as_line(key.context_id)}  {_when(ts)[:16]}  {as_line(about, 60)}"
+
+
+async def _is_only_of_children(store: Store, key: StoreKey, first: StoredEvent) -> bool:
+    """Only a child run starts with an event that has a cause. A user may have gone on in its context later."""
+    if first.meta.causation_id is None:
+        return False
+    with suppress(StoreFormatError):  # an older format lists no runs
+        return not (await store.list_runs(RunQuery(namespace=key.namespace, context_id=key.context_id), limit=1)).runs
+    return True
 
 
 def _when(ts: int) -> str:

@@ -2,12 +2,19 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
+from functools import wraps
+from typing import Any
 
 import trio
 
 from ..core.envelope import Meta, StoredEvent, new_id
 from ..core.errors import DuplicateRunError, FencedError
-from ..stores import START, EventPage, History, Store, StoreKey
+from ..core.usage import Usage
+from ..stores import START, EventPage, History, RunInfo, RunQuery, RunSummary, Store, StoreKey
+from ..stores.forks import CHECKPOINT_PREFIX
+from ..stores.interface import optional_method
+from ..stores.ledger import Entry, Opening
 from ..stores.run_pages import read_run_page
 from .contract import AWKWARD_PAYLOAD, Case, Opener, expect, expect_error, new_event, run_contract
 
@@ -26,6 +33,17 @@ def run_store_contract(open_store: Opener[Store]) -> None:
 def _case(case: Case[Store]) -> Case[Store]:
     STORE_CONTRACT.append(case)
     return case
+
+
+def _optional_case(case: Case[Store]) -> Case[Store]:
+    """A store that lacks the method passes."""
+
+    @wraps(case)
+    async def if_implemented(store: Store) -> None:
+        with suppress(NotImplementedError):
+            await case(store)
+
+    return _case(if_implemented)
 
 
 def _key() -> StoreKey:
@@ -289,3 +307,106 @@ async def a_reader_that_follows_head_misses_nothing_of_concurrent_runs(store: St
         in_order = list(range(2 * batches))
         expect([event.payload for event in seen if event.meta.run_id == str(number)], in_order, "a run's events")
         expect(_payloads(await store.read_context(others[number])), in_order, "another context")
+
+
+async def _store_run(store: Store, key: StoreKey, run_id: str, second: int, summary: RunSummary | None = None) -> None:
+    """Write a run as a plane would: it starts at this second, and ends one later unless its summary is "running"."""
+    token, said = new_id(), summary or RunSummary("completed")
+    end = {"reason": "agent", "usage": said.usage, **({"error": {"kind": said.kind}} if said.kind else {})}
+    steps = [("start", {}, RunSummary("running", parent_id=said.parent_id)), (f"m4trix:run.{said.status}", end, said)]
+    for place, (name, payload, now) in enumerate(steps[: 1 if said.status == "running" else 2]):
+        meta = Meta(run_id, key.context_id, f"{token}-{place + 1}", (second + place) * 1000, 0)
+        events = [StoredEvent.of(name, meta, payload, ["main"])]
+        if (ledger := getattr(store, "ledger", None)) is not None:
+            opening = None if place else Opening(token, token, token, None, False, b"{}")
+            await ledger.append(key, events, Entry((token, 0), run_id, None if place else b"{}", opening, now))
+            continue
+        if now.parent_id or now.usage or now.error:
+            optional_method(store, "note_run")(key, run_id, now)
+        await store.append(key, events, new_run=not place)
+
+
+async def _listed(store: Store, **query: Any) -> list[RunInfo]:
+    read, runs, cursor = optional_method(store, "list_runs"), [], None
+    while True:
+        page = await read(RunQuery(**query), before=cursor, limit=2)
+        expect(len(page.runs) <= 2, True, "a page within its limit")
+        runs += page.runs
+        if (cursor := page.cursor) is None:
+            return runs
+
+
+@_optional_case
+async def runs_are_listed_newest_first_under_each_filter(store: Store) -> None:
+    ann = StoreKey(f"principal:{new_id()}", new_id())
+    other, bob = StoreKey(ann.namespace, new_id()), StoreKey(f"principal:{new_id()}", ann.context_id)
+    await _store_run(store, ann, "a", 10)
+    await _store_run(store, other, "b", 20, RunSummary("failed", "agent-error"))
+    await _store_run(store, bob, "c", 30)
+    await _store_run(store, other, "d", 40, RunSummary("running", parent_id="a"))
+    await _store_run(store, ann, "e", 50, RunSummary("running"))
+    hers = {"namespace": ann.namespace}
+    cases: list[tuple[dict[str, Any], str]] = [
+        (hers, "eba"),
+        ({**hers, "children": True}, "edba"),
+        ({**hers, "statuses": ["failed", "running"]}, "eb"),
+        ({**hers, "since": datetime.fromtimestamp(20, UTC)}, "eb"),
+        ({**hers, "context_id": ann.context_id}, "ea"),
+        ({"context_id": ann.context_id}, "eca"),
+    ]
+    for query, ids in cases:
+        expect("".join(run.id for run in await _listed(store, **query)), ids, f"the runs of {query}")
+
+
+@_optional_case
+async def runs_that_start_together_are_each_listed_once(store: Store) -> None:
+    namespace, runs = new_id(), [(context_id, run_id) for context_id in "xy" for run_id in ("a", "b:", "c\x00")]
+    for context_id, run_id in runs:
+        await _store_run(store, StoreKey(namespace, context_id), run_id, 10)
+    expect(sorted((run.context_id, run.id) for run in await _listed(store, namespace=namespace)), runs, "the runs")
+
+
+@_optional_case
+async def a_runs_summary_is_listed_and_goes_with_its_context(store: Store) -> None:
+    key, usage, own = StoreKey(f"principal:{new_id()}", "chat"), Usage(input_tokens=3), Usage(input_tokens=1)
+    await _store_run(store, key, "run", 10, RunSummary("failed", "agent-error", "parent", usage, own, "why\x00"))
+    [run] = await _listed(store, namespace=key.namespace, children=True)
+    expect((run.principal_id, run.parent_id, run.status), (key.principal_id, "parent", "failed"), "the run")
+    expect((run.kind, run.usage, run.own_usage, run.error), ("agent-error", usage, own, "why\x00"), "its summary")
+    expect((run.started_at.timestamp(), run.ended_at and run.ended_at.timestamp()), (10, 11), "its times")
+    if await _deleted(store, key):
+        expect(await _listed(store, namespace=key.namespace, children=True), [], "the runs after deletion")
+        await _store_run(store, key, "run", 20)
+        expect([run.error for run in await _listed(store, namespace=key.namespace)], [None], "a new run's cause")
+
+
+@_optional_case
+async def a_fork_is_a_copy_of_what_precedes_a_run(store: Store) -> None:
+    key, fork_context = StoreKey(new_id(), new_id()), optional_method(store, "fork_context")
+    await _store_run(store, key, "a", 10)
+    await _store_run(store, key, "b", 20, RunSummary("running"))
+    await _store_run(store, key, "c", 30)
+    fork = await fork_context(key, "c")
+    expect((fork.namespace, fork == key), (key.namespace, False), "the fork's key")
+    expect((await fork_context(key, "z"), await fork_context(_key())), (None, None), "forks of what is unknown")
+    await _store_run(store, fork, "c", 40)
+    expect(len((await store.read_context(key)).events), 5, "the source's events")
+    await _deleted(store, key)
+    events = (await store.read_context(fork)).events
+    expect([event.meta.run_id for event in events], list("aabbcc"), "the fork's runs")
+    expect(events[3].name, "m4trix:run.cancelled", "the end of the run that was cut short")
+    expect({event.meta.context_id for event in events}, {fork.context_id}, "their context id")
+    expect([run.id for run in await _listed(store, context_id=fork.context_id)], ["c"], "the runs listed in it")
+
+
+@_optional_case
+async def a_checkpoint_in_a_fork_has_a_cursor_of_the_fork(store: Store) -> None:
+    key = _key()
+    through = await store.append(key, [new_event(payload=0)])
+    checkpoint = new_event(f"{CHECKPOINT_PREFIX}notes@1", payload={"through": through, "state": AWKWARD_PAYLOAD})
+    await store.append(key, [new_event(payload=1), checkpoint])
+    fork = await optional_method(store, "fork_context")(key)
+    copy = (await store.read_context(fork, limit=1)).events[0].payload
+    page = await store.read_context(fork, after=copy["through"], limit=1)
+    expect((_payloads(page), page.reset), ([1], False), "what follows its cursor")
+    expect(copy["state"], AWKWARD_PAYLOAD, "its state")

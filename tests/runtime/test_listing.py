@@ -1,7 +1,9 @@
 """`plane.runs`, `plane.fork` and `plane.cancel`, on every store."""
 
+import asyncio
 from contextlib import asynccontextmanager, nullcontext
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import msgspec
 import pytest
@@ -11,14 +13,18 @@ from m4trix_trio import (
     AgentNetwork,
     ArgumentError,
     Context,
+    DuplicateRunError,
     Principal,
     UnknownRunError,
     UnknownSessionError,
     agent,
+    aio,
     event,
 )
 from m4trix_trio.stores import MemoryStore, StoreKey, open_postgres_store, open_sqlite_store
 from m4trix_trio.testing import FaultyStore
+from m4trix_trio.testing.contract import new_event
+from tests.folds.kit import notes_fold, noting, scripted
 
 ANN = Principal("ann")
 
@@ -126,10 +132,8 @@ async def test_pages_miss_and_repeat_nothing_while_runs_are_added(opened):
     async with opened() as plane:
         async with trio.open_nursery() as nursery:
             for n in range(250):
-                who = Principal(str(n % 40))
-                nursery.start_soon(
-                    lambda n=n, who=who: plane.execute(Do(), run_id=str(n), context_id="c", principal=who)
-                )
+                options = {"run_id": str(n), "context_id": "c", "principal": Principal(str(n % 40))}
+                nursery.start_soon(partial(plane.execute, Do(), **options))
         seen = []
         async for each in plane.runs(context_id="c"):
             if not seen:
@@ -141,8 +145,16 @@ async def test_pages_miss_and_repeat_nothing_while_runs_are_added(opened):
 
 @pytest.mark.parametrize(
     "filters",
-    [{"status": "done"}, {"status": 3}, {"principal": "ann"}, {"context_id": ""}, {"since": 5}, {"children": "no"}]
-    + [{"since": datetime(2027, 1, 1)}, {"since": timedelta(-1)}],
+    [
+        {"status": "done"},
+        {"status": 3},
+        {"principal": "ann"},
+        {"context_id": ""},
+        {"since": 5},
+        {"children": "no"},
+        {"since": datetime(2027, 1, 1)},
+        {"since": timedelta(-1)},
+    ],
 )
 async def test_a_bad_filter_is_refused_by_name(filters):
     async with network.run() as plane:
@@ -163,6 +175,14 @@ async def test_a_fork_has_the_earlier_history_and_shares_nothing(opened):
         assert [(each.meta.run_id, each.meta.context_id) for each in events] == [(id, fork) for id in "aabbcc"]
         assert [(each.id, each.usage.cost_usd) for each in await listed(plane)] == [("c", 0)]
         assert (await (await plane.attach("a", context_id=fork, principal=ANN)).wait()).status == "completed"
+
+
+async def test_a_fork_of_many_pages_keeps_every_event_in_order(opened):
+    payloads = [[n, "x" * 100_000 * (n % 200 < 4)] for n in range(2100)]
+    async with opened() as plane:
+        await plane.store.append(StoreKey.of("chat"), [new_event(payload=each) for each in payloads])
+        page = await plane.history(await plane.fork("chat")).context()
+        assert [each.payload for each in page.events] == payloads
 
 
 async def test_a_fork_before_the_first_run_is_empty_and_usable(opened):
@@ -194,3 +214,52 @@ async def test_what_is_unknown_or_another_principals_cannot_be_forked_or_cancell
             await plane.fork("chat")
         with pytest.raises(UnknownRunError):
             await plane.cancel("a", context_id="chat")
+
+
+async def test_a_forks_fold_starts_from_its_own_copy_of_the_checkpoint(opened):
+    folded = []
+    fold = notes_fold(calls=folded)
+    async with opened() as plane, scripted(fold, store=plane.store) as turn:
+        await turn(noting(fold, 1, 2))
+        await turn(lambda ctx: ctx.compact(fold, lambda state: (sum(state),)))
+        await turn(noting(fold, 4))
+        await turn(noting(fold, 8), run_id="last")
+        fork = await plane.fork(await plane.fork("chat", before="last"))
+        await plane.store.delete_context(StoreKey.of("chat"))
+        folded.clear()
+        assert await turn(noting(fold, 16), context_id=fork) == (3, 4, 16)
+        assert folded == [4, 16]
+
+
+async def test_a_run_with_nothing_to_add_to_its_history_is_not_noted():
+    class Noting(MemoryStore):
+        def note_run(self, key, run_id, summary):
+            noted.append(run_id)
+            raise OSError("full")
+
+    noted = []
+    async with network.run(store=Noting()) as plane:
+        await plane.execute(Do(), run_id="plain")
+        await plane.execute(Do("spend"), run_id="spender")
+    assert noted == ["spender"]
+
+
+async def test_a_refused_repeat_of_an_id_leaves_the_first_runs_record(opened):
+    async with opened() as plane:
+        await plane.execute(Do("spend"), run_id="a", context_id="chat")
+        before = await listed(plane)
+        with pytest.raises(DuplicateRunError):
+            await plane.execute(Do(), run_id="a", context_id="chat")
+        assert await listed(plane) == before
+
+
+def test_asyncio_callers_list_fork_and_cancel():
+    async def main():
+        async with aio.open(network) as plane:
+            await plane.execute(Do(), run_id="a", context_id="chat")
+            hanging = await plane.start(Do("hang"), run_id="b", context_id=await plane.fork("chat"))
+            await plane.cancel("b", context_id=hanging.context_id)
+            await hanging.wait()
+            return [(each.id, each.status) async for each in plane.runs()]
+
+    assert asyncio.run(main()) == [("b", "cancelled"), ("a", "completed")]

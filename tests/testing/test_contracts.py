@@ -25,9 +25,28 @@ class IgnoresNames(MemoryStore):
         return await super().read_context(key, **options)
 
 
+class ForgetsSummaries(MemoryStore):
+    def note_run(self, key, run_id, summary):
+        pass
+
+
+class ForksVerbatim(MemoryStore):
+    async def fork_context(self, key, before=None):
+        fork = key._replace(context_id=f"{key.context_id} again")
+        for event in (await self.read_context(key)).events:
+            await self.append(fork, [event])
+        return fork
+
+
 @pytest.mark.parametrize(
     ("broken", "case"),
-    [(NeverResets, "a_foreign_cursor"), (IgnoresConditions, "a_stale_head"), (IgnoresNames, "names_filter")],
+    [
+        (NeverResets, "a_foreign_cursor"),
+        (IgnoresConditions, "a_stale_head"),
+        (IgnoresNames, "names_filter"),
+        (ForgetsSummaries, "a_runs_summary"),
+        (ForksVerbatim, "a_checkpoint_in_a_fork"),
+    ],
 )
 def test_the_store_contract_names_the_broken_case(broken, case):
     with pytest.raises(AssertionError, match=case):
