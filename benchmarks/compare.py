@@ -54,6 +54,8 @@ SERVED_GRAPH = (Driver("LangGraph behind sse-starlette", EXPOSED.file, "langgrap
 FROM_ASYNCIO = Driver(OURS.name, OURS.file, "asyncio")
 ON_TRIO = Driver("ours on Trio", OURS.file)
 CHECKPOINTED_CHATS = (LANGGRAPH, Driver("LangGraph (delta)", "peer_langgraph.py", "delta"))
+DURABLE = (LANGGRAPH, Driver("DBOS", "peer_dbos.py"))
+DURABLE_ON_POSTGRES = (*DURABLE, Driver("LangGraph (pool)", LANGGRAPH.file, "pool"))
 
 
 @dataclass(frozen=True)
@@ -83,12 +85,11 @@ ROWS = {
     "many-runs": Row("many-runs", 4_000, "runs/s", 2.2),
     "token-stream": Row("token-stream", 100_000, "tokens/s", 0.7),
     "parked-runs": Row("parked-runs", 5_000, "bytes/run", 0.65, figure="bytes_per_run"),
-    "sqlite-runs": Row("sqlite-runs", 500, "runs/s", 10, (LANGGRAPH,)),
-    "sqlite-runs-recover": Row("sqlite-runs", 500, "runs/s", 8, (LANGGRAPH,), Driver(OURS.name, OURS.file, "recover")),
+    "sqlite-runs": Row("sqlite-runs", 500, "runs/s", 10, DURABLE),
+    "sqlite-one-run": Row("sqlite-one-run", 300, "runs/s", 4, DURABLE),
     "take-over": Row("take-over", 10_000, "runs/s", 10 / 12, (Driver("ours at 1,000", OURS.file, n=1_000),)),
-    "postgres-runs": Row(
-        "postgres-runs", 1_000, "runs/s", 8, (LANGGRAPH, Driver("LangGraph (pool)", LANGGRAPH.file, "pool"))
-    ),
+    "postgres-runs": Row("postgres-runs", 1_000, "runs/s", 8, DURABLE_ON_POSTGRES),
+    "postgres-one-run": Row("postgres-one-run", 300, "runs/s", 2.5, DURABLE_ON_POSTGRES),
     "redis-events": Row(
         "redis-events", 200_000, "events/s", 30_000, (), Driver(OURS.name, "over_redis.py"), absolute=True
     ),

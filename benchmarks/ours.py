@@ -7,6 +7,7 @@ import math
 import sqlite3
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -200,7 +201,7 @@ def chain(**options: Any) -> AgentNetwork:
     return network_of(a, b, c, **options)
 
 
-async def time_runs(plane: Plane, n: int, meter: Meter) -> None:
+async def time_runs(plane: Plane, n: int, meter: Meter, in_flight: int = IN_FLIGHT) -> None:
     pending, done = iter(range(n)), 0
 
     async def lane() -> None:
@@ -211,7 +212,7 @@ async def time_runs(plane: Plane, n: int, meter: Meter) -> None:
 
     with meter.time(n):
         async with trio.open_nursery() as nursery:
-            for _ in range(IN_FLIGHT):
+            for _ in range(in_flight):
                 nursery.start_soon(lane)
     assert done == n
 
@@ -229,12 +230,12 @@ async def many_runs_from_asyncio(n: int, meter: Meter) -> None:
         await harness.time_runs(n, meter, run)
 
 
-async def sqlite_runs(n: int, meter: Meter) -> None:
+async def sqlite_runs(n: int, meter: Meter, in_flight: int = IN_FLIGHT) -> None:
     """Each of a run's five events is committed, with synchronous=FULL, before anything acts on it."""
     with TemporaryDirectory() as folder:
         async with open_sqlite_store(Path(folder, "runs.db")) as store:
-            async with chain(name="chain").run(store=store, recover=VARIANT == "recover") as plane:
-                await time_runs(plane, n, meter)
+            async with chain(name="chain").run(store=store, recover=True) as plane:
+                await time_runs(plane, n, meter, in_flight)
         with closing(sqlite3.connect(Path(folder, "runs.db"))) as db:
             assert db.execute("SELECT count(*) FROM events").fetchone() == (5 * n,)
 
@@ -271,11 +272,14 @@ async def take_over(n: int, meter: Meter) -> None:
             assert (finished, *db.execute("SELECT count(*) FROM events").fetchone()) == (n, 4 * n)
 
 
-async def postgres_runs(n: int, meter: Meter) -> None:
+async def postgres_runs(n: int, meter: Meter, in_flight: int = IN_FLIGHT) -> None:
     """Each of a run's five events is committed, with synchronous_commit on, before anything acts on it."""
     with Postgres() as server:
-        async with open_postgres_store(server.url) as store, chain().run(store=store) as plane:
-            await time_runs(plane, n, meter)
+        async with (
+            open_postgres_store(server.url) as store,
+            chain(name="chain").run(store=store, recover=True) as plane,
+        ):
+            await time_runs(plane, n, meter, in_flight)
             keys = await store.list_contexts()
             assert (len(keys), len((await store.read_context(keys[-1])).events)) == (n, 5)
 
@@ -438,8 +442,10 @@ elif __name__ == "__main__":
             "token-stream": token_stream,
             "parked-runs": parked_runs,
             "sqlite-runs": sqlite_runs,
+            "sqlite-one-run": partial(sqlite_runs, in_flight=1),
             "take-over": take_over,
             "postgres-runs": postgres_runs,
+            "postgres-one-run": partial(postgres_runs, in_flight=1),
             "resume-session": resume_session,
             "long-chat": long_chat,
             "compacted-chat": compacted_chat,
