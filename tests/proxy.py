@@ -16,9 +16,14 @@ class Proxy:
         #: What clients sent.
         self.sent = []
         self.cuts = 0
+        #: How often a server began to answer after a client had sent something.
+        self.round_trips, self._is_answered = 0, True
         #: While it is cleared, nothing passes.
         self.flowing = threading.Event()
         self.flowing.set()
+        #: The next request with this text passes only up to it. The rest follows once `resume` is set.
+        self.stall_at = None
+        self.has_stalled, self.resume = threading.Event(), threading.Event()
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -28,6 +33,7 @@ class Proxy:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         self.cut_all()
+        self.resume.set()
         self.flowing.set()
 
     def instead_of(self, url):
@@ -67,10 +73,13 @@ class Proxy:
                 self.flowing.wait()
                 if source in self._silenced:
                     continue
+                self.round_trips += is_reply and not self._is_answered
+                self._is_answered = is_reply
                 if not is_reply:
                     self.sent.append(data)
                     if _takes(self._requests_with, data):
                         doomed.set()
+                    data = self._stall(data, sink)
                 elif doomed.is_set() or _takes(self._replies_with, data):
                     self.cuts += 1
                     break
@@ -78,6 +87,15 @@ class Proxy:
         self._cut(source, sink)
         self._sockets.discard(source)
         source.close()
+
+    def _stall(self, data, sink):
+        if self.stall_at is None or (at := data.find(self.stall_at)) < 0:
+            return data
+        self.stall_at = None
+        sink.sendall(data[:at])
+        self.has_stalled.set()
+        self.resume.wait()
+        return data[at:]
 
     def _cut(self, *sockets):
         for each in sockets:

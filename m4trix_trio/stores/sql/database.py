@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ...core.errors import StoreError, StoreFormatError
+
+T = TypeVar("T")
 
 #: Whether anyone still waits for the answer.
 StillWanted = Callable[[], bool]
@@ -37,20 +40,40 @@ class Connection(ABC):
 
     @abstractmethod
     def now(self) -> int:
-        """Milliseconds, by a clock that all who use the database share. It times leases."""
+        """Milliseconds, by a clock that all who use the database share. It times leases.
+
+        Pass it to a statement as it is, and the database may read its clock afresh. In a sum it may be an estimate.
+        """
 
     def with_rows(
         self, columns: str, rows: Sequence[Sequence[object]], statement: str, *parameters: object
-    ) -> list[Any]:
+    ) -> Sequence[Any]:
         """Execute a statement that reads these rows as the table `given`. A round trip costs more than many rows."""
         result = []
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             some = rows[first : first + _ROWS_AT_ONCE]
-            values = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
-            result += self.execute(
-                f"WITH given ({columns}) AS (VALUES {values}) {statement}", *chain(*some, parameters)
-            )
+            result += self.execute(with_values(columns, len(some), statement), *chain(*some, parameters))
         return result
+
+    def at_once(self, work: Callable[[], T]) -> T:
+        """Do all the work of a transaction, in one round trip if it can. The work may be done twice.
+
+        Meanwhile `with_rows` may put its statement off until its rows are looked at, so look at them afterwards.
+        """
+        return work()
+
+    def check(self, columns: str, rows: Sequence[Sequence[object]], query: str) -> Sequence[Any]:
+        """`with_rows`, for a query that hardly ever finds a row.
+
+        `at_once` may take it that none is found. If that proves wrong, it undoes the work and does it step by step.
+        """
+        return self.with_rows(columns, rows, query)
+
+
+@lru_cache(maxsize=256)
+def with_values(columns: str, count: int, statement: str) -> str:
+    row = f"({','.join('?' * (columns.count(',') + 1))})"
+    return f"WITH given ({columns}) AS (VALUES {','.join([row] * count)}) {statement}"
 
 
 class Database(Protocol):

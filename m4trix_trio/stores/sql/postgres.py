@@ -3,33 +3,37 @@
 A pooler may give each transaction another session, and lend that session to another program afterwards. So every
 transaction brings its own settings, in the round trip of its first statement, and they end with it.
 
+A commit that is sent whole could be held up on the way, and land after the writes that followed it. So the server
+refuses one that is late, and once the answer to one is lost, nothing is written until it would be late.
+
 Its text columns are `bytea`, since `text` refuses NUL. No error holds the connection string.
 """
 
-import itertools
 import math
 import re
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 
 from ...core.errors import ArgumentError, StoreError, StoreFormatError
 from ...extras import needs_extra
-from .database import Connection, DisconnectedError, Select, StillWanted, damaged_row
+from .database import Connection, DisconnectedError, Select, StillWanted, damaged_row, with_values
 from .migration import check_no_old_plane, migrate
+from .pipeline import CLOCK, InterruptibleConnection, Now, Pipeline, Rows, array_of
 from .schema import FORMAT_VERSION, newer_format, older_format
 from .views import VIEWS
 
 with needs_extra("postgres"):
     import psycopg
     from psycopg.conninfo import conninfo_to_dict
-    from psycopg.pq import Format
+    from psycopg.pq import TransactionStatus
     from psycopg.sql import SQL, Identifier
+
+T = TypeVar("T")
 
 OPEN_SECONDS = 30
 _TYPES = {
@@ -70,28 +74,17 @@ _TRANSIENT_STATES = ("08", "40", "25006", "25P03", "57P")
 #: unless its first answer comes within `FIRST_ANSWER_SECONDS`.
 IDLE_SECONDS = 1
 FIRST_ANSWER_SECONDS = 2
-
-
-class _InterruptibleConnection(psycopg.Connection[Any]):
-    """Waits for the server only while the answer is wanted. A server that is frozen would not heed a cancel request."""
-
-    wanted: StillWanted = staticmethod(lambda: True)
-    first_answer_deadline = math.inf
-
-    def wait(self, gen: Generator[Any, Any, Any], *arguments: Any, **options: Any) -> Any:
-        return super().wait(self._watched(gen), *arguments, **options)
-
-    def _watched(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        try:
-            state = next(steps)
-            while (ready := (yield state)) or self._keeps_waiting():  # psycopg wakes it ten times a second
-                state = steps.send(ready)
-        except StopIteration as end:
-            return end.value
-        raise psycopg.OperationalError("it did not answer")
-
-    def _keeps_waiting(self) -> bool:
-        return self.wanted() and time.monotonic() < self.first_answer_deadline
+#: A commit that is sent whole must have done its work this soon. Otherwise it is made again, step by step.
+LATE_SECONDS = 0.5
+#: A larger one might well be late, so its COMMIT waits for the answers to its statements.
+_WHOLE_COMMIT_BYTES = 1024 * 1024
+#: A connection that knows the server's clock less well than this asks for it.
+_CLOCK_ERROR_MS = 200
+#: A connection that has prepared more statements than this is replaced.
+_MAX_PREPARED = 300
+#: Fails if the query finds a row. Plain SQL cannot raise, so it casts a text that explains itself in the server's log.
+_ASSERT_NONE = "SELECT concat('m4trix will repeat this commit step by step: ', found)::int FROM ({}) AS found"
+_ASSERT_IN_TIME = _ASSERT_NONE.format(f"SELECT 'late' WHERE {CLOCK} > ?")
 
 
 class _Connection(Connection):
@@ -99,24 +92,33 @@ class _Connection(Connection):
     skip_locked = " FOR UPDATE SKIP LOCKED"
 
     def __init__(self, parameters: dict[str, Any], schema: str, read_only: bool) -> None:
-        self.raw = raw = _InterruptibleConnection.connect(
+        self.raw = raw = InterruptibleConnection.connect(
             autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **parameters
         )
-        self._cursor = raw.cursor(binary=True)
-        adapters = self._cursor.adapters
-        adapters.register_loader("bytea", adapters.get_loader(adapters.types["text"].oid, Format.BINARY))  # type: ignore[arg-type]
+        self.pipeline = Pipeline(raw)
         self._read_only = read_only
-        self._in_transaction = False
+        self._in_transaction = self._puts_off = False
+        #: The answer to the settings, until it has been checked.
+        self._session: Rows | None = None
+        #: The checks that the server is to assert. None while they are asked as queries.
+        self._assertions: list[Rows] | None = None
+        #: How many milliseconds the server's clock is ahead of `time.monotonic`, at least and at most.
+        self._clock_ahead = -math.inf, math.inf
         self.idle_since = math.inf
+        #: Until when a commit that has had no answer can still take effect.
+        self.in_doubt_until = 0.0
         # Unless it is named last, a temporary table that another program left in the session hides one of ours.
         settings = {**_SETTINGS, "search_path": f"{Identifier(schema).as_string(raw)}, pg_temp"}
         self._configure = (
             SQL(
-                "SELECT pg_is_in_recovery(), pg_backend_pid(), concat({}, CASE current_setting('synchronous_commit')"
-                " WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END) IS NULL"
+                "SELECT {}, pg_is_in_recovery(), pg_backend_pid(), concat({}, CASE"
+                " current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true)"
+                " END) IS NULL"
             )
-            .format(SQL(", ").join(SQL("set_config({}, {}, true)").format(*each) for each in settings.items()))
-            .as_bytes(raw)
+            .format(
+                SQL(CLOCK), SQL(", ").join(SQL("set_config({}, {}, true)").format(*each) for each in settings.items())
+            )
+            .as_string(raw)
         )
 
     def begin_use(self, wanted: StillWanted) -> None:
@@ -128,22 +130,103 @@ class _Connection(Connection):
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """After an error the transaction is still open, and the caller must close the connection."""
-        begun = self.raw.execute(b"BEGIN ISOLATION LEVEL READ COMMITTED; " + self._configure, prepare=False)
-        self._check_session(begun.set_result(-1))
-        self._in_transaction = True
+        self._begin()
         yield
-        self.execute("COMMIT")
+        if self._in_transaction:
+            self._commit()
+
+    def _begin(self) -> None:
+        """It is sent with the first statement."""
+        self.pipeline.queue("BEGIN ISOLATION LEVEL READ COMMITTED")
+        self._session = self.pipeline.queue(self._configure)
+        self._in_transaction = True
+
+    def _commit(self) -> None:
+        self._queue("COMMIT")
+        self._exchange()
         self._in_transaction = False
 
-    def _check_session(self, configured: psycopg.Cursor[Any]) -> None:
-        is_standby, process_id, _ = configured.fetchall()[0]
-        self.raw.first_answer_deadline = math.inf
+    def at_once(self, work: Callable[[], T]) -> T:
+        assertions = self._assertions = list[Rows]()
+        self._puts_off = True
+        try:
+            self.now()  # if it has to ask, that is before any lock is taken
+            result = work()
+            if self.pipeline.queued_bytes > _WHOLE_COMMIT_BYTES:
+                self._exchange()
+            else:
+                assertions.append(self._queue(_ASSERT_IN_TIME, [self.now() + int(LATE_SECONDS * 1000)]))
+                self.in_doubt_until = time.monotonic() + LATE_SECONDS
+                self._commit()
+        except psycopg.errors.InvalidTextRepresentation as error:
+            if not any(error is each.error for each in assertions):
+                raise
+            self._assertions, self.in_doubt_until = None, 0
+            if self.raw.pgconn.transaction_status != TransactionStatus.IDLE:
+                self.execute("ROLLBACK")
+            self._begin()
+            result = work()
+            self._exchange()
+        finally:
+            self._assertions, self._puts_off = None, False
+        self.in_doubt_until = 0
+        return result
+
+    def check(self, columns: str, rows: Sequence[Sequence[object]], query: str) -> Sequence[Any]:
+        if self._assertions is None or not rows:
+            return self.with_rows(columns, rows, query)
+        self._assertions.append(self._queue(*_given(columns, rows, _ASSERT_NONE.format(query))))
+        return ()
+
+    def with_rows(
+        self, columns: str, rows: Sequence[Sequence[object]], statement: str, *parameters: object
+    ) -> Sequence[Any]:
+        if not rows:
+            return []
+        text, values = _given(columns, rows, statement)
+        values = [*values, *parameters]
+        return self._queue(text, values) if self._puts_off else self.execute(text, *values)
+
+    def execute(self, statement: str, *parameters: object) -> list[Any]:
+        return self._wait_for(statement, parameters).wait()
+
+    def _wait_for(self, statement: str, parameters: Sequence[object] = ()) -> Rows:
+        if not self._in_transaction:  # one round trip is one implicit transaction
+            self._session = self.pipeline.queue(self._configure)
+        rows = self._queue(statement, parameters)
+        self._exchange()
+        return rows
+
+    def now(self) -> int:
+        """Every transaction brings a reading of the server's clock, so only a new connection has to ask."""
+        if self._clock_ahead[1] - self._clock_ahead[0] > _CLOCK_ERROR_MS:
+            self._note_clock(self._wait_for(f"SELECT {CLOCK}"))
+        return Now(time.monotonic() * 1000 + self._clock_ahead[0])
+
+    def _queue(self, statement: str, parameters: Sequence[object] = ()) -> Rows:
+        return self.pipeline.queue(statement, parameters, in_transaction=self._in_transaction)
+
+    def _exchange(self) -> None:
+        try:
+            self.pipeline.exchange()
+        finally:
+            session, self._session = self._session, None
+            if session is not None and session.received:
+                self._note_session(session)
+
+    def _note_session(self, session: Rows) -> None:
+        _, is_standby, process_id, _ = session[0]
         if is_standby and not self._read_only:  # its reads, too, could lack what this store has written
             raise psycopg.OperationalError("it is a standby. Connect to the primary, or pass read_only=True")
-        # A prepared statement saves planning, but lives in its session. A pooler greets a client with a made-up
-        # process id, so the real one shows that the session is ours alone.
-        if process_id == self.raw.info.backend_pid:
-            self.raw.prepare_threshold = 5
+        # A pooler greets a client with a made-up process id, so the real one shows that the session is ours alone.
+        self.pipeline.prepares = process_id == self.raw.pgconn.backend_pid
+        self._note_clock(session)
+
+    def _note_clock(self, rows: Rows) -> None:
+        """The clock was read during their round trip. If earlier readings disagree, one of the clocks has moved."""
+        least, most = rows[0][0] - 1 - rows.came_at * 1000, rows[0][0] + 1 - rows.sent_at * 1000
+        agreed = max(least, self._clock_ahead[0]), min(most, self._clock_ahead[1])
+        self._clock_ahead = agreed if agreed[0] <= agreed[1] else (least, most)
 
     def select_named(
         self, context: int, value: str, low: int, high: int, order: str, count: int, column: str = "name"
@@ -156,26 +239,17 @@ class _Connection(Connection):
         )
         return text, (context, value, value, value, low, value, high, count)
 
-    def now(self) -> int:
-        return int(self.execute("SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint")[0][0])
 
-    def execute(self, statement: str, *parameters: object) -> list[Any]:
-        values = [each.encode() if isinstance(each, str) else each for each in parameters]
-        if self._in_transaction:
-            self._cursor.execute(_numbered(statement), values)
-        else:
-            with self.raw.pipeline():  # one round trip, and one implicit transaction
-                configured = self.raw.execute(self._configure)
-                self._cursor.execute(_numbered(statement), values)
-            self._check_session(configured)
-        result = self._cursor.pgresult
-        return self._cursor.fetchall() if result and result.nfields else []
+def _given(columns: str, rows: Sequence[Sequence[object]], statement: str) -> tuple[str, Sequence[object]]:
+    """Many rows go as an array for each column, so that one prepared statement serves any number of them.
 
-
-@lru_cache(maxsize=256)
-def _numbered(statement: str) -> bytes:
-    numbers = itertools.count(1)
-    return re.sub(r"\?", lambda _: f"${next(numbers)}", statement).encode()
+    The planner takes a LIMIT that it does not know to leave one row, and so looks each row up through an index.
+    """
+    if len(rows) == 1:
+        return with_values(columns, 1, statement), rows[0]
+    arrays = [array_of(column) for column in zip(*rows, strict=True)]
+    source = f"SELECT {', '.join(['unnest(?)'] * len(arrays))} LIMIT ?"
+    return f"WITH given ({columns}) AS ({source}) {statement}", [*arrays, len(rows)]
 
 
 class Postgres:
@@ -189,6 +263,7 @@ class Postgres:
         self.is_read_only = read_only
         self._idle: deque[_Connection] = deque()
         self._format = FORMAT_VERSION
+        self._in_doubt_until = 0.0
         try:
             with self._using(_opening_deadline(OPEN_SECONDS)) as db, db.transaction():
                 self._prepare(db)
@@ -210,6 +285,10 @@ class Postgres:
     def writing(self, wanted: StillWanted) -> Iterator[Connection]:
         if self.is_read_only:
             raise StoreError(f"{self} was opened with read_only=True.")
+        if (doubt := self._in_doubt_until - time.monotonic()) > 0:
+            time.sleep(doubt)
+            if not wanted():
+                raise DisconnectedError(f"{self} failed: it did not answer")
         with self._using(wanted) as db, db.transaction():
             yield db
 
@@ -235,10 +314,14 @@ class Postgres:
                 db.begin_use(wanted)
                 yield db
             except BaseException:
+                self._in_doubt_until = max(self._in_doubt_until, db.in_doubt_until)
                 db.raw.close()
                 raise
-            db.idle_since = time.monotonic()
-            self._idle.append(db)
+            if len(db.pipeline.prepared) > _MAX_PREPARED:
+                db.raw.close()
+            else:
+                db.idle_since = time.monotonic()
+                self._idle.append(db)
         except psycopg.Error as error:
             if self._format < FORMAT_VERSION and error.sqlstate in ("42P01", "42703"):  # no such table, or column
                 raise older_format(self, self._format) from None

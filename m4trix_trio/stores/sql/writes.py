@@ -3,10 +3,12 @@
 A context's row is locked before its events or its line are touched, and stays so until the commit. So its positions
 are committed in order, whoever writes. Rows are locked in the order of their keys, so that writers do not deadlock.
 
-One query finds the appends that may have to be refused. When it finds none, no statement depends on another's result.
+A few checks find the appends that may have to be refused. When they find none, no statement depends on another's
+result, and PostgreSQL takes them all in one round trip. To keep it so, look at no rows before the function that
+`_append_part` returns.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -48,14 +50,15 @@ class Append(msgspec.Struct, gc=False):
 
 def append_all(db: Connection, appends: Sequence[Append]) -> list[Any]:
     """Return the refusal of each, or else its cursor, or for one that joins a line whether it is first."""
-    return [result for part in _independent_parts(appends) for result in _append_part(db, part)]
+    parts = db.at_once(lambda: [_append_part(db, part) for part in _independent_parts(appends)])
+    return [result for read_results in parts for result in read_results()]
 
 
 def _independent_parts(appends: Sequence[Append]) -> Iterator[Sequence[Append]]:
     """Split the group wherever the check of one append must see what an earlier one wrote."""
     first, keys, runs = 0, set[StoreKey](), set[tuple[StoreKey, str]]()
     for index, append in enumerate(appends):
-        looks_at_context = append.expected_head is not ANY or append.on_busy != "parallel"
+        looks_at_context = append.expected_head is not ANY or append.on_busy not in ("parallel", "queue")
         run = append.key, append.run_id
         if run in runs or (looks_at_context and append.key in keys):
             yield appends[first:index]
@@ -65,31 +68,37 @@ def _independent_parts(appends: Sequence[Append]) -> Iterator[Sequence[Append]]:
     yield appends[first:]
 
 
-def _append_part(db: Connection, appends: Sequence[Append]) -> list[Any]:
+def _append_part(db: Connection, appends: Sequence[Append]) -> Callable[[], list[Any]]:
+    """Write, and return a function that gives the results."""
     growth = _growth(appends)
-    contexts = _lock_contexts(db, growth)
+    locked = _lock_contexts(db, growth)
     results: dict[int, Any] = {}
     for index in _suspects(db, appends, growth):
         log = SqlLog.of(db, appends[index].key, less=growth.get(appends[index].key, 0))
         if (result := _examine(db, log, appends[index])) is not None:
             results[index] = result
     accepted = [append for index, append in enumerate(appends) if index not in results]
-    ends = {key: size - growth[key] for key, (_, size) in contexts.items()}
     _shrink(db, [appends[index] for index in results])
     _insert_events(db, accepted)
-    places = _write_claims(db, accepted)
+    opened = _write_claims(db, accepted)
     _write_rows(db, accepted)
     gone = [append.key for index, append in enumerate(appends) if index in results or _only_withdraws(append)]
     _delete_if_empty(db, gone)
-    for index, append in enumerate(appends):
-        if index in results:
-            continue
-        if append.events:
-            ends[append.key] += len(append.events)
-            results[index] = f"{contexts[append.key][0]}:{ends[append.key] - 1}"
-        else:
-            results[index] = append.entry is not None and places.get(append.entry.claim[0]) == _FIRST_PLACE
-    return [results[index] for index in range(len(appends))]
+
+    def read_results() -> list[Any]:
+        contexts, places = {row[:2]: row[2:] for row in locked}, dict(opened)
+        ends = {key: size - growth[key] for key, (_, size) in contexts.items()}
+        for index, append in enumerate(appends):
+            if index in results:
+                continue
+            if append.events:
+                ends[append.key] += len(append.events)
+                results[index] = f"{contexts[append.key][0]}:{ends[append.key] - 1}"
+            else:
+                results[index] = append.entry is not None and places.get(append.entry.claim[0]) == _FIRST_PLACE
+        return [results[index] for index in range(len(appends))]
+
+    return read_results
 
 
 def _only_withdraws(append: Append) -> bool:
@@ -105,12 +114,12 @@ def _growth(appends: Sequence[Append]) -> dict[StoreKey, int]:
     return growth
 
 
-def _lock_contexts(db: Connection, growth: dict[StoreKey, int]) -> dict[StoreKey, tuple[str, int]]:
-    """Make each context's row what it will be if nothing is refused, and return its generation and that size.
+def _lock_contexts(db: Connection, growth: dict[StoreKey, int]) -> Sequence[Any]:
+    """Make each context's row what it will be if nothing is refused, and return its key, generation and size.
 
     A cursor is only ever compared within its context, so contexts that are made together can share a generation.
     """
-    rows = db.with_rows(
+    return db.with_rows(
         "namespace, name, growth",
         sorted((*key, count) for key, count in growth.items()),
         "INSERT INTO contexts (namespace, context_id, size, generation, written) SELECT *, ?, ? FROM given WHERE true"
@@ -120,7 +129,6 @@ def _lock_contexts(db: Connection, growth: dict[StoreKey, int]) -> dict[StoreKey
         new_id(),
         now_ms(),
     )
-    return {row[:2]: row[2:] for row in rows}
 
 
 # Checking
@@ -161,7 +169,7 @@ def _suspects(db: Connection, appends: Sequence[Append], growth: dict[StoreKey, 
             f"{_CONTEXTS} AND (contexts.size <> given.size OR given.generation NOT IN ('', contexts.generation))",
         ),
     ]
-    found = (db.with_rows(columns, rows, f"SELECT number FROM {source}") for columns, rows, source in queries)
+    found = [db.check(columns, rows, f"SELECT number FROM {source}") for columns, rows, source in queries if rows]
     return sorted({number for rows in found for (number,) in rows})
 
 
@@ -232,8 +240,9 @@ def _insert_events(db: Connection, appends: Sequence[Append]) -> None:
     db.with_rows(columns, rows, statement)
 
 
-def _write_claims(db: Connection, appends: Sequence[Append]) -> dict[str, int]:
-    """Return the place of each new claim."""
+def _write_claims(db: Connection, appends: Sequence[Append]) -> Sequence[Any]:
+    """Return the token and the place of each new claim."""
+    ahead: dict[StoreKey, int] = {}  # the new claims of each context so far, which one statement does not see
     opened, going_on, over, interrupting = [], [], [], []
     for append in appends:
         if (entry := append.entry) is None:
@@ -241,7 +250,8 @@ def _write_claims(db: Connection, appends: Sequence[Append]) -> dict[str, int]:
         if (new := entry.opening) is not None and entry.progress is not None:
             fixed = entry.run_id, new.network, new.family, new.owner, int(new.is_recoverable), new.start
             waits = int(new.on_busy != "parallel")
-            opened.append((*append.key, waits, entry.claim[0], *fixed, entry.progress, int(entry.is_decided)))
+            ahead[append.key] = (behind := ahead.get(append.key, 0)) + 1
+            opened.append((*append.key, waits, behind, entry.claim[0], *fixed, entry.progress, int(entry.is_decided)))
             if new.on_busy == "interrupt":
                 interrupting.append(append.key)
         elif entry.progress is not None:
@@ -263,14 +273,12 @@ def _write_claims(db: Connection, appends: Sequence[Append]) -> dict[str, int]:
     )
     columns = "token, run_id, network, family, owner, recoverable, start, progress, decided"
     next_place = f"SELECT coalesce(max(place) + 2, {_FIRST_PLACE}) FROM claims WHERE context = contexts.id"
-    return dict(
-        db.with_rows(
-            f"namespace, name, waits, {columns}",
-            opened,
-            f"INSERT INTO claims (context, place, fence, deaths, due, {columns})"
-            f" SELECT contexts.id, CASE waits WHEN 0 THEN 0 ELSE ({next_place}) END, 0, 0, 0, {columns}"
-            f" FROM {_CONTEXTS} RETURNING token, place",
-        )
+    return db.with_rows(
+        f"namespace, name, waits, behind, {columns}",
+        opened,
+        f"INSERT INTO claims (context, place, fence, deaths, due, {columns})"
+        f" SELECT contexts.id, CASE waits WHEN 0 THEN 0 ELSE ({next_place}) + 2 * behind END, 0, 0, 0, {columns}"
+        f" FROM {_CONTEXTS} RETURNING token, place",
     )
 
 
