@@ -30,7 +30,7 @@ def fill(db, first, last):
     if not first:
         names = [("busy", "long"), ("busy", "short"), ("quiet", "long"), ("quiet", "short")]
         insert = (
-            "INSERT INTO contexts (namespace, context_id, generation, size, updated) SELECT *, '0', 0, 0 FROM given"
+            "INSERT INTO contexts (namespace, context_id, generation, size, written) SELECT *, '0', 0, 0 FROM given"
         )
         db.with_rows("namespace, name", names, insert)
     rows = []
