@@ -129,5 +129,5 @@ def test_a_missing_file_is_not_made(tmp_path):
 
 def test_an_older_format_is_not_upgraded_by_listing_its_runs(tmp_path):
     db = shutil.copy(ROOT / "tests/stores/version_1.db", tmp_path)
-    with pytest.raises(StoreFormatError, match="Open it once for writing"):
+    with pytest.raises(StoreFormatError, match="older format version 1"):
         m4trix(db, "runs")

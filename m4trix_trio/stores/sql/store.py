@@ -8,7 +8,7 @@ import trio
 
 from ...core import checks
 from ...core.envelope import StoredEvent, new_id, now_ms
-from ...core.errors import ArgumentError, StoreError, StoreFormatError
+from ...core.errors import ArgumentError
 from ...core.hosting import require_trio
 from ...core.principal import Principal
 from ...core.scheduling import ungrouped
@@ -70,24 +70,7 @@ class SqlStore(Store):
 
     async def list_runs(self, query: RunQuery, *, before: str | None = None, limit: int = PAGE_RUNS) -> RunPage:
         place = read_run_cursor(before, limit)
-        try:
-            return await self._threads.read(lambda db: list_runs(db, query, place, limit))
-        except StoreError:
-            if not await self._predates_run_rows():
-                raise
-        raise StoreFormatError(
-            "This store has an older format, which lists no runs, and it was opened only to be read. "
-            "Open it once for writing, which upgrades it."
-        )
-
-    async def _predates_run_rows(self) -> bool:
-        """Whether its history can be read, and a table that came with the rows of runs cannot."""
-        await self._threads.read(lambda db: db.execute("SELECT id FROM contexts LIMIT 0"))
-        try:
-            await self._threads.read(lambda db: db.execute("SELECT token FROM claims LIMIT 0"))
-        except StoreError:
-            return True
-        return False
+        return await self._threads.read(lambda db: list_runs(db, query, place, limit))
 
     async def fork_context(self, key: StoreKey, before: str | None = None) -> StoreKey | None:
         fork = StoreKey(key.namespace, new_id())
