@@ -212,6 +212,7 @@ class Bridge(_Wrapper[m.Bridge]):
     start = _entered(m.Bridge.start, Feed)
     start_once = _entered(m.Bridge.start_once, Feed)
     cancel_queued = _direct(m.Bridge.cancel_queued)
+    cancel_by_id = _awaited(m.Bridge.cancel_by_id)
 
     def follow(
         self, run: Run, *, after: str | None = None, client: str | None = None

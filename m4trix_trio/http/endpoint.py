@@ -101,8 +101,7 @@ class Endpoint:
     async def cancel(self, exchange: Exchange, principal: Principal | None) -> None:
         context_id, run_id = self._named_run(exchange.request)
         self._check_issued(context_id, principal)
-        if not self.bridge.cancel_queued(run_id, "client-cancel", context_id=context_id, principal=principal):
-            await self.bridge.cancel(await self._attach(context_id, run_id, principal), "client-cancel")
+        await self.bridge.cancel_by_id(run_id, "client-cancel", context_id=context_id, principal=principal)
         await exchange.respond(202, b"{}", ids.headers(context_id, run_id))
 
     async def _start_event(self, request: Request, body: bytes) -> object:

@@ -5,6 +5,7 @@ The tasks:
     the caller of network.run()                 opening.py
     ├── the link to other planes                remote/     with a transport that relays
     ├── the lease, turns, and taking over runs  recovery/   on a SQL store
+    ├── following runs through the store        lookout.py  on a SQL store
     └── one task for each started run           run/run.py  `execute` and `stream` keep it under their caller
         ├── one for each agent's mailbox        run/mailbox.py
         │   └── a child run, in that same task
@@ -30,6 +31,8 @@ Each module imports only from those below it, and only `opening` imports `remote
     handles/         the public `Run`, wherever the run is
     run_table        a plane's runs, and whose turn it is
     subscriptions    those who get the events of all runs
+    ordering         keeps a subscriber's events whole while runs change owners
+    lookout          one look in the store for all who follow runs that are elsewhere
     options, quota   a network's options; what a bridge has open
     run/             one run
 """

@@ -85,7 +85,7 @@ class Starter:
         if on_busy == "interrupt" and run.state.is_open:
             table.interrupt_for(run)
         if run.state.is_open and not table.take_turn(run):
-            async with calling(while_queued, run) if while_queued else nullcontext():
+            async with calling(while_queued, run.spec.key.context_id, run.spec.id) if while_queued else nullcontext():
                 while run.state.is_open and not table.take_turn(run):
                     await run.wait_for_turn()
                     await self._join_line(run, "queue")  # in case it has lost its place
@@ -101,11 +101,11 @@ class Starter:
 
 
 @asynccontextmanager
-async def calling(while_queued: WhileQueued, run: LiveRun) -> AsyncIterator[None]:
+async def calling(while_queued: WhileQueued, context_id: str, run_id: str) -> AsyncIterator[None]:
     """Run `while_queued` beside the block."""
     with ungrouped:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(while_queued, run.spec.key.context_id, run.spec.id)
+            nursery.start_soon(while_queued, context_id, run_id)
             yield
             nursery.cancel_scope.cancel()
 

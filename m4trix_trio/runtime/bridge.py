@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Unpack
 
@@ -27,6 +27,7 @@ from ..core.errors import (
     EventValidationError,
     Issue,
     RefusalReason,
+    RunHandedOverError,
     TooManyRunsError,
     UnknownRunError,
 )
@@ -38,8 +39,10 @@ from ..wiring.routes import Route, Routes
 from ..wiring.setup import MAIN, Channel
 from .arrival import Starter, WhileQueued, calling, raise_why_not_started
 from .handles.feed import Feed
-from .handles.replay import open_replay
+from .handles.follower import Follower, follow
+from .handles.locator import Locator, known_here
 from .handles.run import Run, attach, cancel_and_confirm, handle_of, locator_of
+from .lookout import NOTE_SECONDS
 from .options import RunOptions
 from .quota import Quota
 from .run.idle import IdleTimer
@@ -48,6 +51,7 @@ from .run.run import LiveRun
 
 #: `ctx.flush` stops waiting for a feed that has taken nothing for this many seconds.
 STALL_SECONDS = 30.0
+ABORT = "client-abort"
 
 
 class _Inbound(msgspec.Struct, rename="camel"):
@@ -188,20 +192,22 @@ class Bridge:
         except BaseException:
             self._runs.release(user)
             raise
-        reader, abort = PacingReader(self._env.pacing_clock, self._plan.channel, STALL_SECONDS), "client-abort"
-        live.readers.time_clients(
-            IdleTimer(self._plan.window, self._env.clock, self._spawn, partial(live.cancel, abort))
-        )
+        run = handle_of(self._services, live)
+        reader = PacingReader(self._env.pacing_clock, self._plan.channel, STALL_SECONDS)
+        self._time_clients(live)
         live.start_in(self._starter.nursery, partial(self._runs.release, user))
-        with live.readers.including(reader, is_client=True):
+        async with Follower(locator_of(run), self._plan.channel, None, is_client=True) as follower:
+            follower.begin_with(reader, live.readers.including(reader, is_client=True))
             try:
                 if not await live.started():
                     await raise_why_not_started(live)
             except BaseException:
                 if options.get("run_id") is None:  # its client has no event to resume after
-                    live.cancel(abort)
+                    live.cancel(ABORT)
                 raise
-            yield Feed(handle_of(self._services, live), reader, self._env.routes, f"{live.spec.token}-1")
+            start_id = f"{live.spec.token}-1"
+            del live  # the feed may outlast the run's stay in this plane
+            yield Feed(run, follower, self._env.routes, start_id)
 
     @asynccontextmanager
     async def start_once(
@@ -220,7 +226,7 @@ class Bridge:
         principal, context_id, run_id = options.get("principal"), options.get("context_id"), options.get("run_id")
         if context_id is None or run_id is None:
             raise ArgumentError("start_once needs context_id= and run_id=, since those identify a repeat.")
-        key, feed = StoreKey.of(context_id, principal), None
+        key, user, feed = StoreKey.of(context_id, principal), _user(principal, client, context_id), None
         async with AsyncExitStack() as stack:
             while feed is None:
                 try:
@@ -229,10 +235,11 @@ class Bridge:
                 except (DuplicateRunError, TooManyRunsError, ContextBusyError) as refusal:
                     if first := self._services.table.find_waiting(key, run_id):
                         _check_same_cause(run_id, first.spec.cause, cause)
-                        await self._wait_with(first, _user(principal, client, context_id), while_queued)
+                        await self._wait_with(first, user, while_queued)
                     elif run := await self._first_run(key, run_id, cause):
                         feed = await stack.enter_async_context(self.follow(run, client=client))
                     elif isinstance(refusal, DuplicateRunError):
+                        await self._wait_with_other_plane(key, run_id, user, while_queued)
                         await trio.sleep(0.05)  # the first request is between two steps of starting, or giving up
                     else:
                         raise
@@ -248,7 +255,7 @@ class Bridge:
         namespace = locator_of(run).key.namespace
         user = _user(None, client, run.context_id) if namespace == StoreKey.namespace_of(None) else (namespace,)
         with self._followers.held_by(user):
-            async with open_replay(locator_of(run), self._plan.channel, after, for_client=True) as reader:
+            async with follow(locator_of(run), self._plan.channel, after, is_client=True) as reader:
                 if after is None and reader.start_id is None:
                     raise UnknownRunError(f"Run {run.id!r} has no stored event.")
                 yield Feed(run, reader, self._env.routes, reader.start_id)
@@ -263,6 +270,16 @@ class Bridge:
     async def cancel(self, run: Run, reason: str) -> None:
         """`Run.cancel`, but it returns once a SQL store has it, or else the run's plane. It raises if neither does."""
         await cancel_and_confirm(run, checks.encodable(reason))
+
+    async def cancel_by_id(
+        self, run_id: str, reason: str, *, context_id: str, principal: Principal | None = None
+    ) -> None:
+        """`cancel`, by the run's ids. On a SQL store it also reaches a run that is queued in any plane."""
+        await trio.lowlevel.checkpoint()
+        key, run_id = StoreKey.of(context_id, principal), checks.identifier("run_id", run_id)
+        if not self.cancel_queued(run_id, reason, context_id=context_id, principal=principal):
+            where = Locator(self._services, key, run_id, known_here(self._services.table, key, run_id))
+            await where.cancel(checks.encodable(reason))
 
     async def publish(self, run: Run, data: object) -> None:
         """Publish `{name, payload, correlationId?}` into a run, if it is one of the inbound events.
@@ -293,6 +310,25 @@ class Bridge:
             error.issues = [msgspec.structs.replace(issue, path=f"$.payload{issue.path[1:]}") for issue in error.issues]
             raise
 
+    def _time_clients(self, live: LiveRun) -> None:
+        """Cancel the run once it has had no client for the reconnect window, here or through the store."""
+        lookout, window, ref = self._services.lookout, self._plan.window, self._services.table.ref(live)
+        token = live.spec.token
+
+        async def abort_unless_read_elsewhere() -> None:
+            assert lookout is not None
+            if await lookout.has_client_elsewhere(token, window):
+                await trio.sleep(max(NOTE_SECONDS - window, 0))
+                timer.restart()
+            elif ref.run is not None and not timer.work:
+                ref.run.cancel(ABORT)
+
+        on_timeout: Callable[[], None] = partial(live.cancel, ABORT)
+        if lookout is not None:
+            on_timeout = partial(lookout.start_soon, abort_unless_read_elsewhere, "m4trix reconnect window")
+        timer = IdleTimer(window, self._env.clock, self._spawn, on_timeout)
+        live.readers.time_clients(timer)
+
     def _spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None:
         self._starter.nursery.start_soon(function, name=name)
 
@@ -303,12 +339,24 @@ class Bridge:
     async def _wait_with(self, first: LiveRun, user: Hashable, while_queued: WhileQueued | None) -> None:
         """Wait until a queued run starts, or its own caller gives up. If it is cancelled otherwise, raise that."""
         with self._followers.held_by(user):
-            async with calling(while_queued, first) if while_queued else nullcontext():
+            async with (
+                calling(while_queued, first.spec.key.context_id, first.spec.id) if while_queued else nullcontext()
+            ):
                 if await first.started():
                     return
         outcome = await first.finished()
         if outcome.status == "cancelled" and outcome.reason != "caller-cancelled":
             outcome.raise_for_status()
+
+    async def _wait_with_other_plane(
+        self, key: StoreKey, run_id: str, user: Hashable, while_queued: WhileQueued | None
+    ) -> None:
+        """If the run is queued in another plane, wait until it starts or leaves the line."""
+        if (lookout := self._services.lookout) is None or not await lookout.glance([(key, run_id)]):
+            return
+        with self._followers.held_by(user), suppress(UnknownRunError, RunHandedOverError):
+            async with calling(while_queued, key.context_id, run_id) if while_queued else nullcontext():
+                await Locator(self._services, key, run_id, None).watch(0)
 
     async def _first_run(self, key: StoreKey, run_id: str, cause: str) -> Run | None:
         try:

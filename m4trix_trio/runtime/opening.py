@@ -25,6 +25,7 @@ from ..wiring.routes import Routes
 from ..wiring.setup import Binding
 from .arrival import Starter
 from .handles.locator import Services
+from .lookout import Lookout
 from .options import NetworkOptions
 from .plane import Plane
 from .remote.client import Client
@@ -62,7 +63,9 @@ async def open_plane(
     is_observed = options.tracers or options.on_metric is not None
     observer = Observer(options.name, options.tracers, options.on_metric, options.log) if is_observed else None
     async with store_block as store, transport_block as transport:
-        subscriptions = Subscriptions(options, routes, transport, pacing_clock())
+        ledger = usable_ledger(store, recover=recover)
+        lookout = Lookout(ledger, options.store_timeout, options.log, lambda: table.is_closing) if ledger else None
+        subscriptions = Subscriptions(options, routes, transport, pacing_clock(), store, lookout)
         env = RunEnvironment(
             routes=routes,
             caps=shared.caps,
@@ -89,18 +92,23 @@ async def open_plane(
         with ungrouped:
             async with trio.open_nursery() as nursery:
                 if isinstance(transport, Relay):
-                    link = Link(transport, name, plane_id, partial(answerer, env, table), options.log)
+                    link = Link(transport, name, plane_id, partial(answerer, env, table, bool(ledger)), options.log)
                     nursery.start_soon(link.serve, name="m4trix link")
                 try:
-                    if (ledger := usable_ledger(store, recover=recover)) and (recover or not ledger.is_read_only):
+                    if lookout is not None:
+                        await nursery.start(lookout.serve, name="m4trix lookout")
+                        table.on_restored(lookout.wake)
+                    if ledger and (recover or not ledger.is_read_only):
                         from .recovery.ownership import Ownership  # many programs do without, and it costs import time
 
                         ownership = Ownership(env, table, nursery, ledger, (name, plane_id), lease, recover)
                         await ownership.start()
-                    others = None if link is None else Client(link, env, ownership is not None)
+                    others = None if link is None else Client(link, env, lookout is not None)
                     with ungrouped:
                         async with trio.open_nursery() as errands:
-                            services = Services(env, table, others, ownership, partial(_start_errand, errands, env.log))
+                            services = Services(
+                                env, table, others, ownership, lookout, partial(_start_errand, errands, env.log)
+                            )
                             yield Plane(Starter(services, nursery, limits, options.on_busy), subscriptions)
                             if ownership is not None:
                                 await ownership.catch_up()
@@ -109,6 +117,8 @@ async def open_plane(
                     with trio.CancelScope(shield=True):
                         await table.close(0, "plane-closed")
                     subscriptions.close()
+                    if lookout is not None:
+                        lookout.close()
                     if ownership is not None:
                         await ownership.close()
                     if link is not None:

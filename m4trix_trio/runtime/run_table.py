@@ -22,6 +22,27 @@ from .run.run import LiveRun
 REMEMBERED_RUNS = 1000
 
 
+class RunRef:
+    """What the handles of a run share. It lets go of a run that leaves an open plane."""
+
+    __slots__ = ("if_left", "run")
+
+    def __init__(self, run: LiveRun | None) -> None:
+        self.run = run
+        self.if_left: Callable[[], None] | None = None
+
+    def call_if_left(self, callback: Callable[[], None]) -> None:
+        """Only the first callback counts."""
+        self.if_left = self.if_left or callback
+
+    def finish(self, has_left: bool) -> None:
+        callback, self.if_left = self.if_left, None
+        if has_left:
+            self.run = None
+            if callback is not None:
+                callback()
+
+
 class RunTable:
     def __init__(self) -> None:
         self._live: dict[StoreKey, dict[str, LiveRun]] = {}
@@ -29,6 +50,8 @@ class RunTable:
         self._emptied = trio.lowlevel.ParkingLot()
         #: The outcomes of the runs that ended last.
         self.remembered: OrderedDict[tuple[StoreKey, str], Outcome] = OrderedDict()
+        self._refs: dict[LiveRun, RunRef] = {}
+        self._on_restored: Callable[[tuple[StoreKey, str]], None] | None = None
         self.is_closing = False
         self.dropped_events = 0
         self._on_turn_free: Callable[[], None] | None = None
@@ -37,6 +60,19 @@ class RunTable:
     def notify(self, on_turn_free: Callable[[], None], before_stopping: Callable[[str], Awaitable[None]]) -> None:
         """Call these when a context that has waiters is no longer busy here, and when a closing plane's time is up."""
         self._on_turn_free, self._before_stopping = on_turn_free, before_stopping
+
+    def on_restored(self, callback: Callable[[tuple[StoreKey, str]], None]) -> None:
+        """Call this with the context and the id of each run that is read back from the store."""
+        self._on_restored = callback
+
+    def ref(self, run: LiveRun) -> RunRef:
+        if run.outcome is not None:
+            return RunRef(None if self.is_moving_on(run) else run)
+        return self._refs.get(run) or self._refs.setdefault(run, RunRef(run))
+
+    def is_moving_on(self, run: LiveRun) -> bool:
+        """Whether the run is leaving, or has left, while this plane stays open to find it again."""
+        return run.state.is_leaving and not self.is_closing
 
     @property
     def is_empty(self) -> bool:
@@ -85,6 +121,8 @@ class RunTable:
             self._waiting.setdefault(key, OrderedDict())[run_id] = run
             return True
         self._live.setdefault(key, {})[run_id] = run
+        if run.state.seq and self._on_restored is not None:
+            self._on_restored((key, run_id))
         return False
 
     def interrupt_for(self, run: LiveRun) -> None:
@@ -110,6 +148,8 @@ class RunTable:
         """The run has finished."""
         key, outcome = run.spec.key, run.outcome
         _unlist(self._live, run)
+        if ref := self._refs.pop(run, None):
+            ref.finish(self.is_moving_on(run))
         if self._waiting:
             _unlist(self._waiting, run)
             if key in self._waiting and key not in self._live:

@@ -14,15 +14,24 @@ from ..agents.host import Predicate
 from ..core.envelope import Envelope, new_id
 from ..core.errors import PlaneClosedError
 from ..observe.observer import RunTrace
+from ..stores import Store
 from ..transports import Message, Transport
 from ..wiring.routes import Route, Routes
+from .lookout import Lookout
 from .options import NetworkOptions
+from .ordering import OrderingReader
 from .run.readers import Audience, FilteredReader, Reader
 
 
 class Subscriptions:
     def __init__(
-        self, options: NetworkOptions, routes: Routes, transport: Transport | None, clock: Callable[[], float]
+        self,
+        options: NetworkOptions,
+        routes: Routes,
+        transport: Transport | None,
+        clock: Callable[[], float],
+        store: Store,
+        lookout: Lookout | None,
     ) -> None:
         self.plane_id = new_id()
         self.routes = routes
@@ -33,6 +42,7 @@ class Subscriptions:
         self._log = options.log
         self._transport = transport
         self._clock = clock
+        self._store, self._lookout = store, lookout
         self._audience = Audience()
         self._closed = False
 
@@ -54,19 +64,22 @@ class Subscriptions:
         if self._closed:
             raise PlaneClosedError("The plane is closed. Subscribe inside the `async with network.run()` block.")
         reader = Reader(self._clock, channel) if where is None else FilteredReader(self._clock, channel, where)
-        self._audience.add(reader)
+        inlet = reader
+        if self._transport is not None and self._lookout is not None:  # a run's events may come from several owners
+            inlet = OrderingReader(self._clock, reader, self.routes, self._store, self._lookout)
+        self._audience.add(inlet)
         self._count(+1)
         try:
             await trio.lowlevel.cancel_shielded_checkpoint()
             async with AsyncExitStack() as stack:
                 if self._transport is not None:
                     await stack.enter_async_context(
-                        self._transport.subscribe(self._network, channel, _FromOtherPlanes(self, reader))
+                        self._transport.subscribe(self._network, channel, _FromOtherPlanes(self, inlet))
                     )
                 yield reader
         finally:
-            reader.leave()
-            self._audience.remove(reader)
+            inlet.leave()
+            self._audience.remove(inlet)
             self._count(-1)
 
     def close(self) -> None:

@@ -101,9 +101,8 @@ async def test_an_owner_that_comes_back_after_its_run_was_taken_cannot_write(aut
         await recovered(disk, network, {"run_id": run.id, "context_id": run.context_id})
         frozen.cut_off = False
         thawed.set()
-        with pytest.raises(RunHandedOverError):
-            await run.wait()
-        assert (names(await stored(plane, run)), run.outcome) == (["start", "done", COMPLETED], None)
+        assert (await run.wait()).status == "completed"
+        assert names(await stored(plane, run)) == ["start", "done", COMPLETED]
         assert await plane.store.list_contexts() == [StoreKey.of(run.context_id)]
         assert_nothing_left(plane)
 

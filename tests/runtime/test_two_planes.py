@@ -30,14 +30,14 @@ async def test_waiting_for_another_planes_run_reads_only_its_last_events(tmp_pat
         await ctx.flush()
         written.set()
         await polled.wait()
+        await trio.sleep(0.5)
         ctx.emit(Done(7))
 
     def counted(method):
         async def counting(*args, **options):
             result = await method(*args, **options)
             read.append(len(getattr(result, "events", result) or ()))
-            if len(read) == 4:
-                polled.set()
+            polled.set()
             return result
 
         return counting

@@ -10,7 +10,8 @@ import pytest
 import trio
 
 from m4trix_trio.testing import check_history
-from tests.kit import COMPLETED, names, open_db
+from m4trix_trio.transports import open_redis_transport
+from tests.kit import CANCELLED, COMPLETED, names, open_db
 from tests.test_examples import ENVIRONMENT
 
 from .app import network
@@ -62,7 +63,7 @@ async def test_a_frozen_owner_that_thaws_has_its_writes_refused(db):
                 frozen.send_signal(signal.SIGSTOP)
                 with trio.move_on_after(7 if "://" in db else 0.3):
                     async with open_db(db) as store:
-                        await store.ledger.renew("probe", "none", 1)
+                        await store.ledger.renew("probe", "none", 1, False)
                         break
                 frozen.send_signal(signal.SIGCONT)
                 await trio.sleep(0.003)
@@ -72,9 +73,8 @@ async def test_a_frozen_owner_that_thaws_has_its_writes_refused(db):
                 frozen.send_signal(signal.SIGCONT)
                 while "taken it over" not in frozen.log():  # noqa: ASYNC110
                     await trio.sleep(0.1)
-                while streams[-1].names[-1] != COMPLETED:  # a stream stops if it meets the stale copy of its run
-                    async with streams[-1].at(frozen):
-                        await streams[-1].until("m4trix:")
+                async with streams[-1].at(frozen):
+                    await streams[-1].until("m4trix:")
         assert not any("taken it over" in other.log() for other in others)
     assert [names(events)[1:] for events in await histories(db)] == [COUNTED] * 5
     assert streams[-1].names == COUNTED
@@ -88,11 +88,53 @@ async def test_with_redis_a_stream_on_a_third_server_outlives_the_owner(dsn, red
                 await stream.until("ask")
             async with stream.at(one):
                 owner.kill()
-                assert await stream.until("m4trix:") is None
-            async with stream.at(other):
-                assert await stream.answer(one, 7) == 202
+                assert await stream.answer(other, 7) == 202
                 await stream.until("m4trix:")
-    assert stream.names == ["ask", "token", "done", COMPLETED]
+    assert [name for name in stream.names if name != "token"] == ["ask", "done", COMPLETED]
+
+
+async def test_a_cancellation_holds_though_the_owner_is_frozen_and_thaws_after_the_takeover(dsn, redis):
+    with servers(2, "--db", dsn, "--redis", redis.url, "--recover", "--lease", "2") as (owner, other):
+        async with client() as http:
+            async with (stream := Stream(http, "start", 1000)).at(owner):
+                await stream.until("note")
+                owner.send_signal(signal.SIGSTOP)
+                assert await stream.cancel(other) == 202
+                with trio.fail_after(60):
+                    while (await histories(dsn))[0][-1].name != CANCELLED:  # noqa: ASYNC110
+                        await trio.sleep(0.2)
+                owner.send_signal(signal.SIGCONT)
+                assert (await stream.until("m4trix:"))["payload"] == {"reason": "client-cancel"}
+    (history,) = await histories(dsn)
+    assert [event["meta"]["eventId"] for event in stream.events] == [event.event_id for event in history[1:]]
+
+
+async def test_a_subscriber_gets_history_exactly_while_owners_are_killed_and_frozen(dsn, redis):
+    seen = {}
+    with servers(3, "--db", dsn, "--redis", redis.url, "--recover", "--lease", "2") as (killed, frozen, _):
+        async with (
+            client() as http,
+            network.run(store=open_db(dsn), transport=open_redis_transport(redis.url)) as plane,
+            plane.subscribe("client") as events,
+        ):
+
+            async def read_until(ends):
+                while sum(each[-1].name == COMPLETED for each in seen.values()) < ends:
+                    event = await anext(events)
+                    seen.setdefault(event.meta.run_id, []).append(event)
+
+            for server in [killed, frozen] * 4:
+                async with (stream := Stream(http, "start", 150)).at(server):
+                    await stream.until("note")
+            killed.kill()
+            frozen.send_signal(signal.SIGSTOP)
+            with trio.fail_after(60):
+                await read_until(8)
+            frozen.send_signal(signal.SIGCONT)
+            with trio.move_on_after(2):
+                await read_until(9)
+    kept = {events[0].meta.run_id: [event.event_id for event in events[1:]] for events in await histories(dsn)}
+    assert {run_id: [event.event_id for event in events] for run_id, events in seen.items()} == kept
 
 
 WITH_SETS = """

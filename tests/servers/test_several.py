@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Async generator:ResourceWarning"
 
 
 async def test_any_server_resumes_answers_and_cancels_a_run_of_another(dsn, redis):
-    with servers(3, "--db", dsn, "--redis", redis.url) as (a, b, c):
+    with servers(3, "--db", dsn, "--redis", redis.url, "--lease", "2") as (a, b, c):
         async with client() as http:
             key = {"idempotency-key": "a key that is long enough"}
             stream, repeat, cancelled, orphan = Stream(http, **key), Stream(http, **key), Stream(http), Stream(http)
@@ -41,14 +41,28 @@ async def test_any_server_resumes_answers_and_cancels_a_run_of_another(dsn, redi
 
             async with orphan.at(a):
                 await orphan.until("ask")
-            async with orphan.at(b), trio.open_nursery() as nursery:
+            async with orphan.at(b):
                 a.kill()
+                assert (await orphan.until("m4trix:"))["payload"]["error"]["kind"] == "abandoned"
 
-                async def cancel():
-                    assert await orphan.cancel(c) == 404
 
-                nursery.start_soon(cancel)
-                assert (await orphan.until("m4trix:"))["payload"]["error"]["kind"] == "run-unavailable"
+async def test_without_redis_any_server_resumes_a_run_and_repeats_or_cancels_a_queued_request(db):
+    with servers(2, "--db", db) as (a, b):
+        async with client() as http:
+            async with (first := Stream(http)).at(a):
+                await first.until("ask")
+                context = {"x-context-id": first.ids["x-context-id"]}
+            keyed = {**context, "idempotency-key": "a key that is long enough"}
+            queued, repeat = Stream(http, "start", 2, **keyed), Stream(http, "start", 2, **keyed)
+            async with first.at(b), queued.at(a), repeat.at(b), (unwanted := Stream(http, **context)).at(a):
+                assert await unwanted.cancel(b) == 202
+                assert (await unwanted.until("m4trix:"))["payload"] == {"reason": "client-cancel"}
+                await trio.sleep(5)  # past the reconnect window
+                assert await first.answer(a, 7) == 202
+                for each in first, queued, repeat:
+                    await each.until("m4trix:")
+    assert (first.names, queued.names) == (["ask", "done", COMPLETED], ["note", "note", "done", COMPLETED])
+    assert repeat.events == queued.events
 
 
 async def test_under_load_restarts_and_cut_commits_lose_and_double_nothing(dsn, postgres, redis):

@@ -9,8 +9,7 @@ import trio
 from ...core.envelope import Envelope, StoredEvent
 from ...core.lifecycle import RUN_END_NAMES
 from ...wiring.routes import Routes
-from ..run.readers import Reader
-from .replay import Replay
+from .follower import Follower
 from .run import Run
 
 
@@ -33,12 +32,11 @@ class Feed:
     The run-end event is the last. It raises what `Run.events` would, and if a step is cancelled, it has taken nothing.
     """
 
-    def __init__(self, run: Run, reader: Reader, routes: Routes, start_id: str | None) -> None:
+    def __init__(self, run: Run, reader: Follower, routes: Routes, start_id: str | None) -> None:
         self.run = run
         #: The id of the run's start event, unless this feed resumes after an event.
         self.start_id = start_id
         self._reader = reader
-        self._replay = reader if isinstance(reader, Replay) else None
         self._specs = routes.specs
         self._ended = False
 
@@ -48,8 +46,7 @@ class Feed:
 
     async def next_within(self, seconds: float) -> list[WireEvent]:
         """The next list, or an empty one if no live event comes in that time. A read of history is not cut off."""
-        if self._replay is not None:
-            await self._replay.fill()
+        await self._reader.fill()
         with trio.move_on_after(max(seconds, 0)):
             return await anext(self)
         return []
@@ -59,8 +56,7 @@ class Feed:
 
     async def __anext__(self) -> list[WireEvent]:
         await trio.lowlevel.checkpoint()
-        if self._replay is not None:
-            await self._replay.fill()
+        await self._reader.fill()
         if batch := self.ready():
             return batch
         try:

@@ -4,8 +4,10 @@ All planes are asked for a run, since what the store says of its owner may be ou
 askings, since the run may end meanwhile.
 """
 
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import attrs
@@ -13,21 +15,24 @@ import trio
 
 from ...agents.host import Expectation
 from ...core.codec import Draft
-from ...core.envelope import Envelope, StoredEvent
-from ...core.errors import RunUnavailableError, UnknownRunError
+from ...core.envelope import Envelope, StoredEvent, place_of
+from ...core.errors import RunHandedOverError, RunUnavailableError, TransportError, UnknownRunError
 from ...core.lifecycle import RUN_END_NAMES
 from ...core.outcome import Outcome
 from ...stores import StoreKey
 from ...stores.run_pages import read_run_page
 from ...wiring.routes import Route
+from ..lookout import Lookout
 from ..run.endings import ended_error, left_error
 from ..run.environment import RunEnvironment, RunSpec
 from ..run.hooks import RunClaim
 from ..run.readers import Reader
 from ..run.run import LiveRun
-from ..run_table import RunTable
+from ..run_table import RunRef, RunTable
 
 ROUND_SECONDS = 0.25
+#: One who watches a run asks again this often for an owner that does not answer, or for a run that is to come here.
+RETRY_SECONDS = 2.0
 
 #: A run's token, and the place after which a reader gets every event.
 Position = tuple[str, int]
@@ -65,9 +70,6 @@ class RunHere:
         return outcome
 
     async def cancel(self, reason: str) -> None:
-        self.cancel_now(reason)
-
-    def cancel_now(self, reason: str) -> None:
         if self.run.state.is_leaving:
             raise left_error(self.run.spec.id)
         self.run.cancel(reason)
@@ -102,14 +104,14 @@ class EndedRun:
 
 
 def known_here(table: RunTable, key: StoreKey, run_id: str) -> RunHere | EndedRun | None:
-    if (run := table.find_live(key, run_id)) and run.state.has_started:
+    if (run := table.find_live(key, run_id)) and run.state.has_started and not table.is_moving_on(run):
         return RunHere(run)
     return EndedRun(outcome) if (outcome := table.remembered.get((key, run_id))) else None
 
 
 async def find_here(table: RunTable, key: StoreKey, run_id: str) -> RunHere | EndedRun | None:
     """A run that is still starting may yet turn out to repeat the id of the one that is meant, so this waits for it."""
-    if (run := table.find_live(key, run_id)) and await run.started():
+    if (run := table.find_live(key, run_id)) and await run.started() and not table.is_moving_on(run):
         return RunHere(run)
     return EndedRun(outcome) if (outcome := table.remembered.get((key, run_id))) else None
 
@@ -167,23 +169,36 @@ class Services:
     table: RunTable
     others: OtherPlanes | None
     ownership: PlaneOwnership | None
+    lookout: Lookout | None
     #: Runs a synchronous call's work, which is described in the second argument. The plane waits for it as it closes.
     start_errand: Callable[[Callable[[], Awaitable[None]], str], None]
 
 
 class Locator:
-    """Finds one run. It keeps what it learns, if that is the run itself or its outcome."""
+    """Finds one run. It keeps what it learns, if that is the run's outcome, or the run while it is here."""
 
     def __init__(self, services: Services, key: StoreKey, run_id: str, known: RunHere | EndedRun | None) -> None:
         self.services = services
         self.key = key
         self.id = run_id
-        self.known = known
+        self._here: RunRef | None = None
+        self._ended: EndedRun | None = None
         self._is_stored = False
+        self._keep(known)
+
+    @property
+    def known(self) -> RunHere | EndedRun | None:
+        run = None if self._here is None else self._here.run
+        return self._ended if run is None or self.services.table.is_moving_on(run) else RunHere(run)
+
+    @property
+    def lookout_if_open(self) -> Lookout | None:
+        """With one, a run that has moved or is out of reach can be found again."""
+        return None if self.services.table.is_closing else self.services.lookout
 
     @property
     def outcome(self) -> Outcome | None:
-        return None if self.known is None else self.known.outcome
+        return None if (known := self.known) is None else known.outcome
 
     def check_reachable(self) -> None:
         """Without a transport or a SQL store, a run that is not known here cannot be written to."""
@@ -191,7 +206,7 @@ class Locator:
             raise self._unavailable() if self._is_stored else self._unknown()
 
     async def look_here(self) -> bool:
-        self.known = await find_here(self.services.table, self.key, self.id) or self.known
+        self._keep(await find_here(self.services.table, self.key, self.id))
         return self.known is not None
 
     async def read_page(self, **which: Any) -> list[StoredEvent] | None:
@@ -205,10 +220,8 @@ class Locator:
             self._learn(self.services.env.routes.outcome(page[0], await self._terminal_event(page)))
         return page[0] if page else None
 
-    async def find(self, *, patient: bool = False, again: bool = False) -> RunAccess:
-        """A recovering plane first waits out the owner's lease. On a SQL store, a `patient` caller waits for as long
-        as the run is unfinished. If it looks `again`, it asks only briefly.
-        """
+    async def find(self, *, again: bool = False) -> RunAccess:
+        """A recovering plane first waits out the owner's lease. If it looks `again`, it asks only briefly."""
         if self.known is not None:
             return self.known
         others, ownership, is_first = self.services.others, self.services.ownership, True
@@ -225,7 +238,9 @@ class Locator:
                 if last is None:
                     raise self._unknown()
                 prospect = await ownership.prospect(self.key, self.id) if ownership else None
-                if prospect and (patient or (prospect.may_come_here and (is_first or not prospect.lease_left))):
+                if prospect and await self.look_here():
+                    continue
+                if prospect and prospect.may_come_here and (is_first or not prospect.lease_left):
                     deadline = trio.current_time() + prospect.lease_left + patience + 4 * ROUND_SECONDS
                 elif ownership and not prospect and is_first:  # it may have just ended, and one more round tells
                     pass
@@ -234,6 +249,81 @@ class Locator:
                 is_first = False
                 if search is None:
                     await trio.sleep(ROUND_SECONDS)
+
+    async def reach(self) -> RunAccess | None:
+        """`find`, for a reader. On a SQL store it asks once, and gives None if the run can only be read there."""
+        if self.services.lookout is None or self.known is not None:
+            return await self.find()
+        last = await self.read_last()
+        await self.look_here()
+        if (found := self.known or await self._ask_others()) is None and last is None:
+            raise self._unknown()
+        return found
+
+    async def watch(self, beyond: float = math.inf, *, is_client: bool = False) -> RunAccess | None:
+        """Wait until the run can be reached or has ended. Or give None once it has stored an event `beyond` a place.
+
+        It takes a run whose owner is gone, and leaves one that needs no owner yet where it is.
+        """
+        lookout, ownership, retry = self.services.lookout, self.services.ownership, math.inf
+        assert lookout is not None
+        with lookout.watching((self.key, self.id), is_client=is_client) as watch:
+            while not await self.look_here():
+                if self.services.table.is_closing:
+                    raise left_error(self.id)
+                if watch.has_looked:
+                    if (glance := watch.glance) is None:
+                        return await self.find()
+                    if glance.owner and (remote := await self._ask_others()):
+                        return remote
+                    if place_of(glance.last_event_id or "") > beyond:
+                        return None
+                    prospect = await ownership.prospect(self.key, self.id) if glance.is_orphan and ownership else None
+                    if glance.is_orphan and prospect is None and beyond == math.inf:  # no plane would take it
+                        return await self.find()
+                    may_change = self.services.others if glance.owner else prospect and prospect.may_come_here
+                    retry = RETRY_SECONDS if may_change else math.inf
+                await watch.news.wait(retry)
+        return self.known
+
+    async def wait(self) -> Outcome:
+        again = False
+        while True:
+            access = self.known or (self.lookout_if_open and await self.watch()) or await self.find(again=again)
+            try:
+                return await access.wait()
+            except (RunUnavailableError, TransportError) as error:  # it may have ended meanwhile, or have a new owner
+                again = isinstance(error, RunUnavailableError)
+            except RunHandedOverError:
+                if self.lookout_if_open is None:
+                    raise
+            del access  # it may be a run that has left
+
+    async def publish(self, route: Route, draft: Draft, correlation_id: str | None) -> None:
+        """A run that turns out to have left has not stored the event, so it is sent to the run's next owner."""
+        while True:
+            try:
+                return await (self.known or await self.find_to_write()).publish(route, draft, correlation_id)
+            except RunHandedOverError:
+                if self.lookout_if_open is None:
+                    raise
+            await trio.sleep(ROUND_SECONDS)
+
+    async def find_to_write(self) -> RunAccess:
+        self.check_reachable()
+        return await self.find()
+
+    def cancel_soon(self, reason: str) -> None:
+        self.check_reachable()
+        store_it = partial(self.services.start_errand, partial(self.cancel, reason), f"cancel run {self.id!r}")
+        if (known := self.known) is None:
+            store_it()
+        elif isinstance(known, RunHere):
+            if known.run.state.is_leaving:
+                raise left_error(self.id)
+            if self._here is not None and known.run.outcome is None:
+                self._here.call_if_left(store_it)  # another plane may have taken it, and this one not know yet
+            known.run.cancel(reason)
 
     async def cancel(self, reason: str) -> None:
         """Return once the cancellation is stored, or on a store without claims once the run's plane has it."""
@@ -254,8 +344,21 @@ class Locator:
             page = await self.read_page(after=page[-1].event_id, backward=True, limit=16)
         return None
 
+    async def _ask_others(self) -> RunAccess | None:
+        if (others := self.services.others) is None:
+            return None
+        with others.search(self.key, self.id, self._learn) as search:
+            return await search.ask(everyone=False) or await search.ask(everyone=True)
+
+    def _keep(self, found: RunHere | EndedRun | None) -> None:
+        if isinstance(found, RunHere):
+            self._here = self.services.table.ref(found.run)
+        elif found is not None:
+            self._here, self._ended = None, found
+
     def _learn(self, outcome: Outcome) -> None:
-        self.known = self.known or EndedRun(outcome)
+        if self.known is None:
+            self._keep(EndedRun(outcome))
 
     def _unavailable(self) -> RunUnavailableError:
         why = (

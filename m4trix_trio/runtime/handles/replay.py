@@ -7,13 +7,12 @@ delivered by then. So no event is missed or repeated. History is read a page at 
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import trio
 
-from ...core import checks
 from ...core.envelope import Envelope, StoredEvent, place_of, token_of
 from ...core.errors import (
     ArgumentError,
@@ -26,26 +25,35 @@ from ...core.errors import (
 from ...core.lifecycle import RUN_END_NAMES
 from ...folds.checkpoints import is_fold_checkpoint
 from ...stores import ContextHold
+from ..run.endings import left_error
 from ..run.readers import Reader, up_to_a_batch
-from .locator import Locator, Position, RunHere
+from .locator import Locator, Position, RunAccess, RunHere
 
 
 @asynccontextmanager
 async def open_replay(
-    where: Locator, channel: str | None, after: str | None, *, for_client: bool = False
+    where: Locator,
+    locate: Callable[[], Awaitable[RunAccess | None]],
+    channel: str | None,
+    after: str | None,
+    is_client: bool,
+    *,
+    stored_only: bool,
 ) -> AsyncIterator[Replay]:
-    """A client of a bridge can resume only after a stored event, and keeps the run from being cancelled."""
-    if after is not None:
-        checks.identifier("after", after)
+    """If `locate` gives None, the replay has what is stored so far, and then raises `RunHandedOverError`."""
     async with AsyncExitStack() as stack:
         stack.callback((reader := Replay(where, channel)).leave)
-        live, missing = None, None
+        live = None
+        missing: Exception | None = None
         try:
-            live = await stack.enter_async_context((await where.find()).follow(reader, is_client=for_client))
+            if (access := await locate()) is None:
+                missing = left_error(where.id)
+            else:
+                live = await stack.enter_async_context(access.follow(reader, is_client=is_client))
         except (RunUnavailableError, RunHandedOverError, TransportError, UnknownRunError) as error:
-            missing = error  # what is stored of the run comes first
+            missing = error.with_traceback(None)  # what is stored of the run comes first
         await trio.lowlevel.checkpoint()
-        await reader.begin(after, live, stored_only=for_client)
+        await reader.begin(after, live, stored_only=stored_only)
         if live is None:
             reader.finish(None if where.outcome else missing)
         yield reader
@@ -58,6 +66,8 @@ class Replay(Reader):
         super().__init__(where.services.env.pacing_clock, channel)
         #: The id of the run's start event, if the replay begins there.
         self.start_id: str | None = None
+        #: The id of the last event that was read from history, on any channel.
+        self.read_through: str | None = None
         self._where = where
         #: What is left of the page in hand, newest first.
         self._stored: list[StoredEvent] = []
@@ -177,6 +187,8 @@ class Replay(Reader):
             page = [*page, self._unstored_end]
         if self._skipped > 0 or self._delivered < math.inf:
             page = [event for event in page if self._skipped < place_of(event.event_id) <= self._delivered]
+        if page:
+            self.read_through = page[-1].event_id
         on_channel = (event for event in reversed(page) if self.channel is None or self.channel in event.channels)
         self._stored = [event for event in on_channel if not is_fold_checkpoint(event)]
 

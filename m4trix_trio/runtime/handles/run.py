@@ -3,7 +3,6 @@
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import trio
@@ -12,7 +11,7 @@ from typing_extensions import TypeForm
 from ...agents.host import REPLY_TIMEOUT, Expectation
 from ...core import checks
 from ...core.envelope import Envelope, StoredEvent
-from ...core.errors import ArgumentError, RunUnavailableError, TransportError
+from ...core.errors import ArgumentError
 from ...core.events import outside_spec
 from ...core.hosting import checkpoint, require_trio
 from ...core.outcome import Outcome
@@ -21,8 +20,8 @@ from ...wiring.routes import Channels
 from ...wiring.setup import MAIN, Channel
 from ..run.readers import EventReader, PacingReader
 from ..run.run import LiveRun
-from .locator import Locator, RunAccess, RunHere, Services
-from .replay import open_replay
+from .follower import follow
+from .locator import Locator, RunHere, Services
 
 T = TypeVar("T")
 
@@ -57,28 +56,17 @@ class Run:
         self._env.check_thread("Run.cancel")
         if not isinstance(reason, str):
             raise checks.refuse("reason", "a string", reason)
-        where, reason = self._where, checks.encodable(reason)
-        where.check_reachable()
-        if isinstance(where.known, RunHere):
-            where.known.cancel_now(reason)
-        elif where.known is None:
-            where.services.start_errand(partial(cancel_and_confirm, self, reason), f"cancel run {self.id!r}")
+        self._where.cancel_soon(checks.encodable(reason))
 
     async def wait(self) -> Outcome:
         """Return the outcome, whatever it is. Cancelling the wait leaves the run alone.
 
-        Raises `RunHandedOverError` if the run is left for another plane to recover.
+        Raises `RunHandedOverError` if this plane closes, and leaves the run to another.
         """
         require_trio()
-        if not isinstance(known := self._where.known, RunHere) or known.run.outcome is not None:
+        if self._where.known is None or self.outcome is not None:
             await trio.lowlevel.checkpoint()
-        again = False
-        while True:
-            access = await self._where.find(patient=True, again=again)
-            try:
-                return await access.wait()
-            except (RunUnavailableError, TransportError) as error:  # it may have ended meanwhile, or have a new owner
-                again = isinstance(error, RunUnavailableError)
+        return await self._where.wait()
 
     async def publish(self, payload: object, *, channel: Channels = MAIN, correlation_id: str | None = None) -> None:
         """Publish an event into the run, when its mailboxes have room, and return once it is stored.
@@ -88,7 +76,7 @@ class Run:
         if correlation_id is not None:
             checks.identifier("correlation_id", correlation_id)
         route, draft = self._env.prepare(payload, channel)
-        await (self._where.known or await self._find()).publish(route, draft, correlation_id)
+        await self._where.publish(route, draft, correlation_id)
 
     async def publish_and_await(
         self,
@@ -105,7 +93,7 @@ class Run:
         """
         expectation = Expectation(reply_type, where, timeout)
         route, draft = self._env.prepare(payload, channel)
-        return await (self._where.known or await self._find()).request(route, draft, expectation)
+        return await (self._where.known or await self._where.find_to_write()).request(route, draft, expectation)
 
     async def reply(self, request: Envelope[Any], payload: object, *, channel: Channels | None = None) -> None:
         """Answer a request of this run. It goes on the main channel, or else on the first that accepts it."""
@@ -125,15 +113,12 @@ class Run:
     ) -> AsyncIterator[EventReader]:
         """Read the run's stored events and then its live ones, with no gap, up to the run-end event.
 
-        `after` is an event of the run, or its id. Leaving the block does not cancel the run.
+        `after` is an event of the run, or its id. Leaving the block does not cancel the run. On a SQL store it follows
+        the run from plane to plane.
         """
         after = after.event_id if isinstance(after, Envelope | StoredEvent) else after
-        async with open_replay(self._where, self._env.routes.channel_name(channel), after) as reader:
+        async with follow(self._where, self._env.routes.channel_name(channel), after) as reader:
             yield reader
-
-    async def _find(self) -> RunAccess:
-        self._where.check_reachable()
-        return await self._where.find()
 
     def __repr__(self) -> str:
         return f"<Run {self.id!r}: {self.outcome.status if self.outcome else 'not ended'}>"

@@ -30,10 +30,11 @@ OnEnd = Callable[[Outcome], None]
 class Client:
     """One plane's view of the others."""
 
-    def __init__(self, link: Link, env: RunEnvironment, recovers: bool) -> None:
+    def __init__(self, link: Link, env: RunEnvironment, runs_move: bool) -> None:
+        """`runs_move` says that the store gives a dead plane's runs to another, to go on with them or to end them."""
         self.link = link
         self.env = env
-        self._recovers = recovers
+        self._runs_move = runs_move
         self._followings: dict[tuple[str, Follow], _Following] = {}
         #: Where runs were last found.
         self._owners: OrderedDict[Locate, str] = OrderedDict()
@@ -57,7 +58,7 @@ class Client:
             stack = ExitStack()
             call = stack.enter_context(self.link.call(question, owner))
             stack.callback(self._followings.pop, key)
-            self._followings[key] = following = _Following(self.env.routes, self._recovers, stack.close)
+            self._followings[key] = following = _Following(self.env.routes, self._runs_move, stack.close)
             call.divert(following.take)
             return following
         return self._followings[key]
@@ -141,9 +142,9 @@ class RunElsewhere:
 class _Following:
     """The live events of another plane's run, for the readers here."""
 
-    def __init__(self, routes: Routes, recovers: bool, close_call: Callable[[], None]) -> None:
+    def __init__(self, routes: Routes, runs_move: bool, close_call: Callable[[], None]) -> None:
         self._routes = routes
-        self._recovers = recovers
+        self._runs_move = runs_move
         self._close_call = close_call
         self._readers: dict[Reader, OnEnd] = {}
         self.answered = trio.Event()
@@ -180,7 +181,7 @@ class _Following:
                     on_end(outcome)
         except Exception as error:  # this plane's class does not fit the event
             answer = error
-        if isinstance(answer, RunUnavailableError) and self._recovers:
+        if isinstance(answer, RunUnavailableError) and self._runs_move:
             answer = RunHandedOverError("The run's plane has stopped answering, so it will be recovered. Attach again.")
         self.error = answer if isinstance(answer, Exception) else None
         self._close_call()

@@ -4,7 +4,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from ...core.errors import RunUnavailableError
-from ..handles.locator import RunAccess, find_here
+from ...core.lifecycle import RUN_END_NAMES
+from ..handles.locator import RunAccess, RunHere, find_here
+from ..run.endings import left_error
 from ..run.environment import RunEnvironment
 from ..run.readers import Reader
 from ..run_table import RunTable
@@ -12,15 +14,21 @@ from .messages import Began, Cancel, Done, Ended, Events, Follow, Locate, Publis
 from .rpc import SendAnswer
 
 
-def answerer(env: RunEnvironment, table: RunTable, asked: Question) -> Callable[[SendAnswer], Awaitable[None]] | None:
-    is_known = table.find_live(asked.key, asked.run_id) or (asked.key, asked.run_id) in table.remembered
-    return partial(_answer, env, table, asked) if is_known or not isinstance(asked, Locate) else None
+def answerer(
+    env: RunEnvironment, table: RunTable, has_claims: bool, asked: Question
+) -> Callable[[SendAnswer], Awaitable[None]] | None:
+    """Where runs have claims, an end that is not stored may yet be replaced, so other planes are sent to the store."""
+    is_remembered = not has_claims and (asked.key, asked.run_id) in table.remembered
+    is_known = table.find_live(asked.key, asked.run_id) or is_remembered
+    return partial(_answer, env, table, has_claims, asked) if is_known or not isinstance(asked, Locate) else None
 
 
-async def _answer(env: RunEnvironment, table: RunTable, question: Question, send: SendAnswer) -> None:
+async def _answer(env: RunEnvironment, table: RunTable, has_claims: bool, question: Question, send: SendAnswer) -> None:
     if (run := await find_here(table, question.key, question.run_id)) is None:
         if isinstance(question, Locate):
             return
+        if has_claims:
+            raise left_error(question.run_id)
         raise RunUnavailableError(f"Run {question.run_id!r} has left the plane that had it. Attach to it again.")
     match question:
         case Publish(_, _, name, transient, data, channels, correlation_id):
@@ -35,7 +43,14 @@ async def _answer(env: RunEnvironment, table: RunTable, question: Question, send
         return
     outcome = await run.wait()
     assert outcome.end_event is not None
+    if has_claims and not _has_stored_end(run):
+        raise left_error(question.run_id)
     send(Ended(outcome.end_event, None if outcome.event is None else outcome.event.to_stored(())))
+
+
+def _has_stored_end(run: RunAccess) -> bool:
+    """False if that is no longer known. A run with no claim has only the end that its plane gives."""
+    return isinstance(run, RunHere) and (run.run.claim is None or run.run.claim.has_stored_end)
 
 
 async def _forward(run: RunAccess, reader: Reader, question: Follow, send: SendAnswer) -> None:
@@ -43,6 +58,8 @@ async def _forward(run: RunAccess, reader: Reader, question: Follow, send: SendA
         if position is not None:
             send(Began(*position))
             async for first in reader:
-                batch = (first, *reader.take_live())
+                batch = [first, *reader.take_live()]
+                if batch[-1].name in RUN_END_NAMES and not _has_stored_end(run):
+                    batch = batch[:-1]
                 if wanted := [each for each in batch if question.correlation_id in (None, each.stamp.correlation_id)]:
                     send(Events([each.to_stored(()) for each in wanted]))

@@ -266,8 +266,18 @@ class LiveRun:
         else:
             seq = self._admit_from_outside(route, draft, stamp)
             await trio.lowlevel.cancel_shielded_checkpoint()
-        if self._writer is not None and not await self._writer.wait(seq):
+        if self._writer is not None and not await self._writer.wait(seq) and not await self._left_with(seq):
             raise self.state.stopped_error(self.spec.id) from self.state.error
+
+    async def _left_with(self, seq: int) -> bool:
+        """Whether the run has left with this event stored after all, by a write whose answer was lost."""
+        spec = self.spec
+        if self.state.is_leaving and not self._env.runs.is_closing:
+            return (
+                await read_run_page(self._env.store, spec.key, spec.id, after=f"{spec.token}-{seq}", limit=1)
+                is not None
+            )
+        return False
 
     async def request(self, route: Route, draft: Draft, expectation: Expectation) -> Envelope[Any]:
         with self._replies.new_request(route, expectation, None) as request:
