@@ -5,9 +5,10 @@ import gc
 import pytest
 import trio
 
-from m4trix_trio import AgentNetwork, RunHandedOverError, SubscriberOverflowError, proxy
+from m4trix_trio import AgentNetwork, RunCancelledError, RunHandedOverError, SubscriberOverflowError, proxy
 from m4trix_trio.runtime import ordering
 from m4trix_trio.runtime.run.run import LiveRun
+from m4trix_trio.stores.sql.writes import Append
 from m4trix_trio.transports import MemoryTransport
 from m4trix_trio.wiring.check import WARNING_CODES
 from tests.kit import CANCELLED, COMPLETED, FAILED, Answer, Done, Note, Start, Work, collect, names, on, stored
@@ -151,6 +152,28 @@ async def test_a_cancellation_that_meets_a_stale_copy_reaches_the_new_owner(auto
             assert (await run.wait()).reason == "enough"
 
 
+@pytest.mark.parametrize("was_stored", [True, False])
+async def test_a_publish_that_meets_a_takeover_is_stored_once(autojump_clock, disk, was_stored):
+    async def freeze(work, urgent=False):
+        if not isinstance(work, Append):
+            return await frozen.read(work)
+        del frozen.write
+        if was_stored:
+            await frozen.write(work)
+        frozen.cut_off = True
+        await trio.sleep(4)
+        frozen.cut_off = False
+        raise ConnectionError("the answer was lost")
+
+    frozen, options = Process(disk), {"transport": MemoryTransport(), "lease": 1}
+    async with frozen.running(network, **options) as plane, Process(disk).running(network, **options) as other:
+        run = await plane.start(Work())
+        frozen.write = freeze
+        await run.publish(Note())
+        await trio.sleep(1)
+        assert (names(await stored(plane, run)), other.statistics().active_runs) == (["work", "note"], 1)
+
+
 async def test_a_client_that_reads_through_the_store_holds_off_the_reconnect_window(autojump_clock, disk):
     async with Process(disk).running(network, False) as owner, Process(disk).running(network, False) as other:
         async with owner.bridge("client", trigger_events=[Work], reconnect_window=5).start(Work(), **IDS) as first:
@@ -173,7 +196,7 @@ async def test_a_request_that_is_queued_in_another_plane_can_be_repeated_and_can
             seen.append([event.id async for batch in feed for event in batch])
 
     async def be_cancelled(plane):
-        with pytest.raises(Exception, match="enough"):
+        with pytest.raises(RunCancelledError, match="enough"):
             await request(plane, "third")
 
     async with Process(disk).running(network, False) as one, Process(disk).running(network, False) as other:
