@@ -8,6 +8,7 @@ import pytest
 import trio
 
 from m4trix_trio import ContextBusyError, FencedError
+from m4trix_trio.core.envelope import new_id
 from m4trix_trio.stores import ANY, StoreKey, open_postgres_store
 from m4trix_trio.stores.ledger import Entry, Opening
 from m4trix_trio.stores.run_info import RunSummary
@@ -132,3 +133,17 @@ async def test_a_process_that_freezes_while_it_sends_a_large_commit_loses_its_lo
                 with trio.fail_after(20):
                     await other.append(KEY, [new_event(payload=2)])
                 nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("is_analysed", [False, True])
+async def test_a_commit_reads_none_of_a_long_contexts_events(dsn, is_analysed):
+    async with open_postgres_store(dsn) as store:
+        await commit(store, *(Append(StoreKey.of(f"{n}"), [new_event()], ANY, False) for n in range(200)))
+        if is_analysed:
+            sql(dsn, "ANALYZE")
+        for count in 1, 2000, 1:  # the plan is made while the context is short
+            await store.ledger.append(KEY, [new_event(run_id=f"{count}") for _ in range(count)], opening(new_id()))
+        await store._threads.write(lambda db: db.execute("SELECT 1 FROM pg_stat_force_next_flush()"))
+    query = "SELECT sum(idx_scan), sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relname = 'events'"
+    [(scans, rows)] = sql(dsn, query)
+    assert (scans > 200, rows < 100) == (True, True)

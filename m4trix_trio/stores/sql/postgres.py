@@ -147,11 +147,15 @@ class _Connection(Connection):
         self._in_transaction = False
 
     def at_once(self, work: Callable[[], T]) -> T:
+        def attempt() -> T:
+            self._queue("SET LOCAL enable_sort = off")  # so that a check's ORDER BY decides which index it reads
+            return work()
+
         assertions = self._assertions = list[Rows]()
         self._puts_off = True
         try:
             self.now()  # if it has to ask, that is before any lock is taken
-            result = work()
+            result = attempt()
             if self.pipeline.queued_bytes > _WHOLE_COMMIT_BYTES:
                 self._exchange()
             else:
@@ -165,7 +169,7 @@ class _Connection(Connection):
             if self.raw.pgconn.transaction_status != TransactionStatus.IDLE:
                 self.execute("ROLLBACK")
             self._begin()
-            result = work()
+            result = attempt()
             self._exchange()
         finally:
             self._assertions, self._puts_off = None, False

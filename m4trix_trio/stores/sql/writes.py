@@ -150,18 +150,17 @@ def _suspects(db: Connection, appends: Sequence[Append], growth: dict[StoreKey, 
             size = int(position) + 1 if position.lstrip("-").isdecimal() and len(position) < 18 else -1
             heads.append((index, *key, generation, size + growth[key]))
     is_held = f"SELECT 1 FROM claims WHERE {_HELD} AND (given.strict = 0 OR cancel IS NULL){db.for_update}"
-    is_stored = "SELECT 1 FROM events WHERE context = contexts.id AND event_id = given.id"
-    has_events = "SELECT min(position) FROM events WHERE context = contexts.id AND run_id = given.id"
+    is_stored = _has_event("event_id")
     has_claim = "SELECT 1 FROM claims WHERE context = contexts.id AND run_id = given.id"
+    is_taken = f"{_has_event('run_id')} OR EXISTS ({has_claim})"
     first_place = "SELECT min(place) FROM claims WHERE context = contexts.id"
     queries: list[tuple[str, Sequence[Sequence[object]], str]] = [
         ("number, token, fence, strict", claims, f"given WHERE NOT EXISTS ({is_held})"),
-        ("number, namespace, name, id", events, f"{_CONTEXTS} AND EXISTS ({is_stored})"),
+        ("number, namespace, name, id", events, f"{_CONTEXTS} AND {is_stored}"),
         (
             "number, namespace, name, id, rejects",
             new_runs,
-            f"{_CONTEXTS} AND (({has_events}) IS NOT NULL OR EXISTS ({has_claim})"
-            f" OR given.rejects = 1 AND ({first_place}) IS NOT NULL)",
+            f"{_CONTEXTS} AND ({is_taken} OR given.rejects = 1 AND ({first_place}) IS NOT NULL)",
         ),
         (
             "number, namespace, name, generation, size",
@@ -171,6 +170,16 @@ def _suspects(db: Connection, appends: Sequence[Append], growth: dict[StoreKey, 
     ]
     found = [db.check(columns, rows, f"SELECT number FROM {source}") for columns, rows, source in queries if rows]
     return sorted({number for rows in found for (number,) in rows})
+
+
+def _has_event(column: str) -> str:
+    """True if an event of the context has `given.id` in this column. It takes one step into the index of the two.
+
+    Given two equalities, PostgreSQL may expect few events in the context, and read them all through another index.
+    Only the right index has this order.
+    """
+    rest = f"FROM events WHERE context = contexts.id AND {column} >= given.id"
+    return f"(SELECT {column} {rest} ORDER BY {column} LIMIT 1) = given.id"
 
 
 def _examine(db: Connection, log: SqlLog, append: Append) -> Any:
