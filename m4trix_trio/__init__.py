@@ -7,6 +7,8 @@ from .agents.context import Context
 from .agents.decorator import agent
 from .agents.factory import AgentFactory
 from .agents.joins import gather, join
+from .agents.question import Question
+from .agents.steps import RetryOptions
 from .agents.tools.context import ToolContext
 from .agents.tools.mcp import mcp_tools
 from .agents.tools.tool import Tool, tool
@@ -24,6 +26,7 @@ from .core.errors import (
     ContextExpiredError,
     ContextFoldDefinitionError,
     CrashLoopError,
+    DivergedError,
     DuplicateRunError,
     EmitValidationError,
     EventDefinitionError,
@@ -40,6 +43,7 @@ from .core.errors import (
     NetworkWiringError,
     NoResultError,
     PlaneClosedError,
+    QuestionClosedError,
     ReaderBusyError,
     ReplyTimeoutError,
     ReservedEventNameError,
@@ -54,6 +58,7 @@ from .core.errors import (
     RunUnavailableError,
     SessionClosedError,
     SessionExistsError,
+    StepError,
     StoreError,
     StoreFormatError,
     StoreTimeoutError,
@@ -67,6 +72,7 @@ from .core.errors import (
     ToolTimeoutError,
     TooManyRunsError,
     TransportError,
+    UnknownQuestionError,
     UnknownRunError,
     UnknownSessionError,
     WiringIssue,
@@ -95,6 +101,7 @@ from .runtime.handles.run import EventStream, Run
 from .runtime.network import AgentNetwork, PlaneOptions
 from .runtime.options import RunOptions
 from .runtime.plane import Plane, PlaneStatistics, Session
+from .runtime.questions import QuestionInfo
 from .runtime.run.readers import EventReader
 from .stores import EventPage, History, RunInfo
 from .wiring import proxy
@@ -124,6 +131,7 @@ __all__ = [
     "ContextFoldDefinitionError",
     "ContextView",
     "CrashLoopError",
+    "DivergedError",
     "DuplicateRunError",
     "EmitValidationError",
     "Envelope",
@@ -161,10 +169,14 @@ __all__ = [
     "PlaneOptions",
     "PlaneStatistics",
     "Principal",
+    "Question",
+    "QuestionClosedError",
+    "QuestionInfo",
     "ReaderBusyError",
     "ReplyTimeoutError",
     "ReservedEventNameError",
     "ResourceError",
+    "RetryOptions",
     "Run",
     "RunAbandonedError",
     "RunCancelled",
@@ -186,6 +198,7 @@ __all__ = [
     "Session",
     "SessionClosedError",
     "SessionExistsError",
+    "StepError",
     "StoreError",
     "StoreFormatError",
     "StoreTimeoutError",
@@ -208,6 +221,7 @@ __all__ = [
     "TracedToolCall",
     "Tracer",
     "TransportError",
+    "UnknownQuestionError",
     "UnknownRunError",
     "UnknownSessionError",
     "Usage",

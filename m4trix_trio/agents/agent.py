@@ -67,8 +67,8 @@ class Agent:
         """Run the agent once, outside any network, and return the payloads that it emitted, in order.
 
         `history` is what came before the trigger: payloads, envelopes or stored events. `reply`, plain or async, gets
-        the payload of each request or child run, and returns that of its reply or terminal event. `complete()` and
-        usage do nothing; `fail(error)` and an invalid emit make this raise.
+        the payload of each request, question or child run, and returns that of its reply or terminal event. Steps
+        are run. `sleep`, `complete()` and usage do nothing; `fail(error)` and an invalid emit make this raise.
         """
         return await SoloRun(self, principal, resources, reply).invoke(payload, history)
 

@@ -1,9 +1,8 @@
 """What an invocation has, and what it can do."""
 
-import hashlib
 from collections.abc import Awaitable, Callable, Iterable
 from threading import get_ident
-from typing import Any, Generic, Never, NoReturn, Unpack, overload
+from typing import Any, Generic, Never, NoReturn, TypeVarTuple, Unpack, cast, overload
 
 import msgspec
 import trio
@@ -22,7 +21,7 @@ from ..core.errors import (
     InvocationError,
     RunEndedError,
 )
-from ..core.events import find_spec
+from ..core.events import find_spec, specs_by_name
 from ..core.limits import LimitOptions
 from ..core.outcome import Outcome
 from ..core.principal import Principal
@@ -34,9 +33,13 @@ from ..folds.fold import Fold
 from ..folds.views import ContextView, Strategy
 from ..stores import History
 from .host import REPLY_TIMEOUT, Expectation, Host
+from .question import Question
+from .scopes import invocation_key
+from .steps import Retries, RetryOptions, run_step
 from .tools.toolbox import Toolbox
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 Trigger_co = TypeVar("Trigger_co", covariant=True, default=Any)
 Emits_contra = TypeVar("Emits_contra", contravariant=True, default=Never)
 Params_co = TypeVar("Params_co", covariant=True, default=None)
@@ -69,7 +72,7 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
     @property
     def history(self) -> History:
         """The stored events of this run and its context."""
-        return self._host.history
+        return self._host.repeatable_history
 
     @property
     def tools(self) -> Toolbox:
@@ -83,8 +86,14 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
 
     @property
     def idempotency_key(self) -> str:
-        """32 hex digits that only this invocation has, and has in every attempt. Give it to what has side effects."""
-        return hashlib.sha256(f"{self.trigger.event_id} {self._host.agent.id}".encode()).hexdigest()[:32]
+        """32 hex digits that only the innermost step, tool call or invocation has, and has in every attempt."""
+        host = self._host
+        return host.current_scope().key if host.active is self else invocation_key(self.trigger, host.agent.id)
+
+    @property
+    def will_resume(self) -> bool:
+        """For a `finally`: whether the invocation is being cancelled only to be run again, here or in another plane."""
+        return self._host.will_resume
 
     def resource(self, resource_type: TypeForm[T]) -> T:
         """Return the live object of this type that the plane was given."""
@@ -160,8 +169,65 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         host = self.live_host("emit_and_await")
         if host.closed:
             await trio.lowlevel.checkpoint()
+            host.check_may_work()
             raise RunEndedError("The run has ended, so the request was not published. Ask before you complete it.")
         return await host.request(*self._encode(payload), expectation)
+
+    @overload
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., object],
+        /,
+        *args: Any,
+        returns: TypeForm[T],
+        **tries: Unpack[RetryOptions],
+    ) -> T: ...
+
+    @overload
+    async def step(
+        self, name: str, function: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **tries: Unpack[RetryOptions]
+    ) -> T: ...
+
+    @overload
+    async def step(
+        self, name: str, function: Callable[[*Ts], T], /, *args: *Ts, **tries: Unpack[RetryOptions]
+    ) -> T: ...
+
+    async def step(self, name: str, function: Any, /, *args: Any, **tries: Any) -> Any:  # type: ignore[misc]
+        """Call `function(*args)`, and remember how that ended, so that a rerun gets the same without calling it.
+
+        A plain function runs in a worker thread. The result is checked and copied by `returns`, or else by the
+        function's annotation; with neither, it is plain JSON values. Failed for good, it raises `StepError`.
+        """
+        checks.label("A step's name", name)
+        checks.function("A step's function", function)
+        returns, retries = tries.pop("returns", None), Retries.of(cast(RetryOptions, tries))
+        await trio.lowlevel.checkpoint()
+        return await run_step(self.live_host("step"), name, function, args, returns, retries)
+
+    async def sleep(self, seconds: float) -> None:
+        """Sleep until a deadline that restarts do not move. The time counts toward no timeout of the run."""
+        checks.amount("seconds", seconds, zero=True)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        await self.live_host("sleep").sleep(seconds)
+
+    def ask(self, payload: Emits_contra, reply_type: TypeForm[T], *, of: str | None = None) -> Question[T]:
+        """Publish a question for someone outside, who has the role `of`, or else is the run's principal.
+
+        `plane.questions` lists it, and `plane.answer` answers it. Await the result's `wait` for the answer.
+        """
+        answers, host = specs_by_name(reply_type), self.live_host("ask")
+        if of is not None:
+            checks.identifier("of", of)
+        if host.closed:
+            host.check_may_work()
+            raise RunEndedError("The run has ended, so the question was not published. Ask before you complete it.")
+        outlet, draft = self._encode(payload)
+        for spec in find_spec(type(payload)), *answers.values():
+            if spec is not None and (spec.transient or spec.reserved):
+                raise ArgumentError(f'A question and its answer are stored, so "{spec.name}" cannot be either.')
+        return host.ask(outlet, draft, answers, of)
 
     async def flush(self) -> None:
         """Wait until what was emitted is stored and the reader that started the run, if there is one, has caught up."""
@@ -236,7 +302,8 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         It has this run's principal, and its limits unless they are given. Its usage counts here too, and its
         depth goes on from this invocation's.
         """
-        outcome = await self.live_host("execute").plan_child(payload, context_id, limits)(False)
+        (child,) = await self.live_host("execute").plan_children([payload], context_id, limits)
+        outcome = await child(False)
         outcome.raise_for_status()
         return outcome
 
@@ -248,15 +315,13 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         Every payload is checked before any child starts.
         """
         checks.count("limit", limit)
-        host = self.live_host("execute_many")
-        children = [host.plan_child(payload, None, limits) for payload in payloads]
+        children = await self.live_host("execute_many").plan_children(payloads, None, limits)
         pending, outcomes = enumerate(children), {}
 
         async def lane() -> None:
             for index, child in pending:
                 outcomes[index] = await child(True)
 
-        await trio.lowlevel.checkpoint_if_cancelled()
         with ungrouped:
             async with trio.open_nursery() as nursery:
                 for _ in range(int(min(limit, len(children)))):

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ..core import checks
 from ..core.codec import Draft
 from ..core.envelope import Envelope, StoredEvent
-from ..core.errors import EmitValidationError
-from ..core.events import specs_by_name
+from ..core.errors import DivergedError, EmitValidationError
+from ..core.events import EventSpec, specs_by_name
 from ..core.outcome import Outcome
 from ..core.principal import Principal
 from ..folds.compaction import FoldSource
 from ..observe.observer import RunTrace
 from ..stores import History
+from .question import Question
 from .resources import Resources
+from .scopes import Scope
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -80,7 +82,27 @@ class Host(FoldSource, Protocol):
     def resources(self) -> Resources: ...
 
     @property
-    def history(self) -> History: ...
+    def history(self) -> History:
+        """As it is now, even in a rerun."""
+
+    @property
+    def repeatable_history(self) -> History:
+        """In a rerun, each read gives what it gave before."""
+
+    @property
+    def will_resume(self) -> bool: ...
+
+    def current_scope(self) -> Scope: ...
+
+    def check_may_work(self) -> None:
+        """Raise if the run is going on elsewhere, where a step would be taken a second time."""
+
+    def diverge(self, how: str) -> DivergedError:
+        """Fail the run, and return the error to raise."""
+
+    async def sleep(self, seconds: float) -> None: ...
+
+    def ask(self, outlet: Any, draft: Draft, answers: dict[str, EventSpec], of: str | None) -> Question[Any]: ...
 
     @property
     def speaker(self) -> str:
@@ -102,8 +124,10 @@ class Host(FoldSource, Protocol):
 
     def log(self, what: str, error: BaseException | None = None) -> None: ...
 
-    def plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> PlannedChild:
-        """Check a child run without starting it."""
+    def plan_children(
+        self, payloads: Iterable[object], context_id: str | None, limits: Mapping[str, Any]
+    ) -> Awaitable[list[PlannedChild]]:
+        """Check some child runs without starting any."""
 
     def emit(self, outlet: Any, draft: Draft) -> None: ...
 

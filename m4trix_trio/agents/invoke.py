@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -13,7 +15,7 @@ from ..core import checks
 from ..core.calls import called
 from ..core.codec import MAX_EVENT_BYTES, Draft
 from ..core.envelope import Envelope, StoredEvent, lone_envelope, new_id
-from ..core.errors import EmitValidationError, EventValidationError, InvocationError, ReplyTimeoutError
+from ..core.errors import DivergedError, EmitValidationError, EventValidationError, InvocationError, ReplyTimeoutError
 from ..core.events import EventSpec, find_spec, listed, outside_spec
 from ..core.hosting import explain_asyncio_error, require_trio
 from ..core.lifecycle import ErrorInfo, RunCompleted, RunFailed
@@ -26,8 +28,10 @@ from ..folds.fold import Fold
 from ..observe.log import DEFAULT_LOGGER, Log
 from ..stores import History, MemoryStore, StoreKey
 from .context import Context
-from .host import Expectation, Memo
+from .host import Expectation, Memo, PlannedChild
+from .question import Question
 from .resources import ResourceOptions, Resources
+from .scopes import Scope, invocation_key
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -38,6 +42,7 @@ class SoloRun:
     trace = None
     attempt = 1
     peers = ()
+    will_resume = False
 
     def __init__(
         self,
@@ -62,7 +67,7 @@ class SoloRun:
         self._sequence = EventSequence(folded, principal.id if isinstance(principal, Principal) else None)
         self._store, self._run_id = MemoryStore(), self._sequence.run_id
         self._key = StoreKey.of(self._sequence.context_id, principal)
-        self.history = History(self._store, self._key, self._run_id, self.flush)
+        self.history = self.repeatable_history = History(self._store, self._key, self._run_id, self.flush)
         self._unstored: list[StoredEvent] = []
         self._storing = trio.StrictFIFOLock()
         self._trigger: Envelope[Any] | None = None
@@ -91,6 +96,7 @@ class SoloRun:
             )
         self._trigger = trigger = trigger.copy(self.agent.listens_to.get(trigger.name))
         await self.flush()
+        self._scope = Scope(invocation_key(trigger, self.agent.id), trio.lowlevel.current_task(), None)
         self.active = context = Context(trigger, trigger.payload, self)
         try:
             await self.agent.logic(context)
@@ -117,8 +123,36 @@ class SoloRun:
 
     async def request(self, spec: EventSpec, draft: Draft, expectation: Expectation) -> Envelope[Any]:
         self.emit(spec, draft)
-        asked = self._last_emit
-        assert asked is not None
+        assert self._last_emit is not None
+        return await self._reply_to(self._last_emit, expectation)
+
+    def ask(self, spec: EventSpec, draft: Draft, answers: dict[str, EventSpec], of: str | None) -> Question[Any]:
+        """Each wait asks `reply` again, until that gives an answer. If it gives None, the wait has timed out."""
+        self.emit(spec, draft)
+        asked, reply_type, answer = self._last_emit, reduce(or_, (each.type for each in answers.values())), None
+
+        async def wait(timeout: float) -> Envelope[Any]:
+            nonlocal answer
+            assert asked is not None
+            await trio.lowlevel.checkpoint()
+            answer = answer or await self._reply_to(asked, Expectation(reply_type, None, timeout))
+            return answer
+
+        return Question(new_id(), wait)
+
+    async def sleep(self, seconds: float) -> None:
+        await trio.lowlevel.checkpoint()
+
+    def current_scope(self) -> Scope:
+        return self._scope.innermost()
+
+    def check_may_work(self) -> None:
+        """There is no other plane."""
+
+    def diverge(self, how: str) -> DivergedError:
+        raise AssertionError("there is no earlier attempt")
+
+    async def _reply_to(self, asked: Envelope[Any], expectation: Expectation) -> Envelope[Any]:
         await trio.lowlevel.checkpoint()
         answer = None
         if self._reply is not None:
@@ -127,7 +161,7 @@ class SoloRun:
         if answer is not None and (reply := expectation.accept(self._record_outside(answer, asked))):
             return reply
         raise ReplyTimeoutError(
-            f'The request "{spec.name}" got no reply. Give invoke() a reply= function that returns '
+            f'The request "{asked.name}" got no reply. Give invoke() a reply= function that returns '
             f"{listed(expectation.specs.values())}{' and passes where=' if expectation.where else ''}.",
             expectation.timeout,
         )
@@ -159,7 +193,12 @@ class SoloRun:
     def log(self, what: str, error: BaseException | None = None) -> None:
         Log(DEFAULT_LOGGER).report(f"Under invoke, {what}.", error)
 
-    def plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> _ScriptedChild:
+    async def plan_children(
+        self, payloads: Iterable[object], context_id: str | None, limits: Mapping[str, Any]
+    ) -> list[PlannedChild]:
+        return [self._plan_child(payload, context_id, limits) for payload in payloads]
+
+    def _plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> _ScriptedChild:
         Limits().override(limits, beside="context_id")
         if self._reply is None:
             raise InvocationError(
@@ -172,7 +211,7 @@ class SoloRun:
         cache = FoldCache(self._store, FoldCacheOptions(), Log(DEFAULT_LOGGER))
         return await cache.new_reader(fold, self._key, self._run_id).read()
 
-    def store_checkpoint(self, name: str, data: bytes) -> None:
+    async def store_checkpoint(self, name: str, make: Callable[[], Awaitable[bytes]]) -> None:
         raise AssertionError(self.cannot_compact)
 
     def _record(

@@ -108,7 +108,7 @@ def _decorator(
             if not isinstance(sets := host.memo, Sets):
                 host.memo = sets = await _replay(new_sets(host), ctx, host)
             elif sets.causes is not None:
-                await sets.causes.catch_up(ctx.history, ctx.trigger)
+                await sets.causes.catch_up(host.history, ctx.trigger)
             if (complete := sets.add(ctx.trigger)) is not None:
                 await function(ctx, *complete)
 
@@ -119,7 +119,7 @@ def _decorator(
 
 async def _replay(sets: Sets, ctx: Context[Any, Any, Any], host: Host) -> Sets:
     """Add the agent's earlier triggers in this run, which it has only after a recovery or under `invoke`."""
-    for event in await (ctx.history.run() if sets.causes is None else sets.causes.read_all(ctx.history)):
+    for event in await (host.history.run() if sets.causes is None else sets.causes.read_all(host.history)):
         if event.event_id == ctx.trigger.event_id or place_of(event.event_id) >= ctx.trigger.seq > 0:
             break
         if host.hears(event):

@@ -117,8 +117,8 @@ class EventReader(_Iterator[m.EventReader, m.Envelope[Any], m.Envelope[Any] | No
     """A `m4trix_trio.EventReader` for asyncio: an async iterator of envelopes."""
 
 
-class RunList(_Iterator[m.stores.RunList, m.RunInfo, m.RunInfo | None]):
-    """A `m4trix_trio.stores.RunList` for asyncio: an async iterator of `RunInfo`."""
+class Listing(_Iterator[m.stores.Listing[T], T, T | None]):
+    """A `m4trix_trio.stores.Listing` for asyncio: an async iterator of runs or questions."""
 
 
 class Run(_Wrapper[m.Run]):
@@ -246,7 +246,10 @@ class Plane(_Wrapper[m.Plane]):
     publish = _awaited(m.Plane.publish)
     publish_and_await = _awaited(m.Plane.publish_and_await)
     cancel = _awaited(m.Plane.cancel)
-    runs = _plain(m.Plane.runs, RunList)
+    runs = _plain(m.Plane.runs, Listing[m.RunInfo])
+    questions = _plain(m.Plane.questions, Listing[m.QuestionInfo])
+    answer = _awaited(m.Plane.answer)
+    answer_raw = _awaited(m.Plane.answer_raw)
     fork = _awaited(m.Plane.fork)
     history = _plain(m.Plane.history, History)
     open_session = _entered(m.Plane.open_session, Session)

@@ -85,17 +85,13 @@ def assistant_network(
     @agent(id="tools", tools=tools)
     async def act(ctx: Context[ToolCalls, ToolReply | ToolsDone]) -> None:
         async def run(index: int, call: ToolCall) -> None:
-            result = await ctx.tools.execute_for_model(call.name, call.arguments, tool_call_id=call.id)
-            ctx.emit(ToolReply(index, call.name, result.ok, result.text))
+            if ctx.attempt == 1 or not await _has_reply(ctx, index):
+                result = await ctx.tools.execute_for_model(call.name, call.arguments, tool_call_id=call.id)
+                ctx.emit(ToolReply(index, call.name, result.ok, result.text))
 
-        # After a crash, a call whose reply is stored is not made again.
-        earlier = await ctx.history.run() if ctx.attempt > 1 else []
-        replies = (each for each in earlier if each.name == event_name(ToolReply))
-        answered = {each.decode(ToolReply).index for each in replies if each.meta.causation_id == ctx.trigger.event_id}
         async with trio.open_nursery() as nursery:
             for index, call in enumerate(ctx.payload.calls):
-                if index not in answered:
-                    nursery.start_soon(run, index, call)
+                nursery.start_soon(ctx.step, f"call {index}", run, index, call)
         ctx.emit(ToolsDone())
 
     def wire_all(net: NetworkSetup) -> None:
@@ -114,6 +110,14 @@ def assistant_network(
         "max_events": EVENTS_PER_STEP * max_steps,
     }
     return AgentNetwork.setup(wire_all, **defaults | options)
+
+
+async def _has_reply(ctx: Context[ToolCalls, Any], index: int) -> bool:
+    """Only in a run that format version 2 began can a reply be stored without its step."""
+    replies = (each for each in await ctx.history.run() if each.name == event_name(ToolReply))
+    return any(
+        each.meta.causation_id == ctx.trigger.event_id and each.decode(ToolReply).index == index for each in replies
+    )
 
 
 async def _ask(

@@ -205,7 +205,7 @@ def _query(principal: str | None, anonymous: bool, **fields: Any) -> RunQuery:
 @click.option("--limit", type=click.IntRange(0), help="At most so many; 0 is all. By default 50, or all as JSON.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines, with each failure's private cause.")
 @run_filters
-def list_runs(
+def print_runs(
     run_id: str | None, status: tuple[str, ...], limit: int | None, as_json: bool, db: Database, **filters: Any
 ) -> None:
     """List runs, newest first, or show one with the cause of its failure. It changes nothing."""
@@ -213,7 +213,7 @@ def list_runs(
     if run_id is not None:
         trio.run(runs.show_run, db, query, run_id, as_json)
     else:
-        trio.run(runs.list_runs, db, query, (0 if as_json else 50) if limit is None else limit, as_json)
+        trio.run(runs.print_runs, db, query, (0 if as_json else 50) if limit is None else limit, as_json)
 
 
 @commands.command("usage")

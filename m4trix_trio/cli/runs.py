@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from m4trix_trio import AgentNetwork, Principal, RunInfo, UnknownRunError
-from m4trix_trio.stores import RunList, RunQuery
+from m4trix_trio.stores import RunQuery, list_runs
 
 from .database import Database
 from .terminal import as_line, as_text, note
@@ -24,7 +24,7 @@ async def each_run(db: Database, query: RunQuery, handle: Callable[[RunInfo], ob
         return False
     async with db.open(read_only=True) as store:
         count = 0
-        async for run in RunList(store, query):
+        async for run in list_runs(store, query):
             if limit and count == limit:
                 return True
             handle(run)
@@ -32,7 +32,7 @@ async def each_run(db: Database, query: RunQuery, handle: Callable[[RunInfo], ob
     return False
 
 
-async def list_runs(db: Database, query: RunQuery, limit: int, as_json: bool) -> None:
+async def print_runs(db: Database, query: RunQuery, limit: int, as_json: bool) -> None:
     if await each_run(db, query, print_json if as_json else _print_line, limit):
         sys.stdout.flush()
         note(f"These are the newest {limit}. To list all, give --limit 0.")

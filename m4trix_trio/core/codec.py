@@ -208,6 +208,10 @@ class Codec:
         except Exception as error:
             raise self._refusal(*issues_from(error)) from error
 
+    def kept_a_secret(self, copier: Copier | None) -> bool:
+        """Whether the draft with this copier has a secret that its JSON lacks."""
+        return copier == self._redecode_with_secrets
+
     def _redecode(self, snapshot: object, data: bytes) -> Any:
         return self._decode(data)
 

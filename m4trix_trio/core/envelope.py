@@ -51,6 +51,8 @@ class Meta(msgspec.Struct, frozen=True, gc=False, rename="camel", omit_defaults=
     correlation_id: str | None = None
     principal_id: str | None = None
     agent_id: str | None = None
+    #: For the answer to a question, the id of the principal that gave it.
+    answered_by: str | None = None
 
 
 class _Wire(msgspec.Struct, gc=False, omit_defaults=True):
@@ -86,6 +88,7 @@ def _meta(event: "Envelope[Any] | StoredEvent") -> Meta:
         stamp.correlation_id,
         stamp.principal_id,
         stamp.agent_id,
+        stamp.answered_by,
     )
 
 

@@ -133,6 +133,30 @@ class AgentFailedError(M4trixError):
     """Stands for the text that an agent gave to `ctx.fail`."""
 
 
+class StepError(M4trixError):
+    """The step `name` failed for good, with an exception whose class is called `error_name`.
+
+    That exception is the `__cause__`, except in a rerun, which has only what was stored.
+    """
+
+    def __init__(self, message: str, name: str = "", error_name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+        self.error_name = error_name
+
+
+class DivergedError(M4trixError):
+    """An agent that was run again did not repeat what is stored of its earlier attempt."""
+
+
+class UnknownQuestionError(M4trixError, LookupError):
+    """There is no such question, or it is not for this principal."""
+
+
+class QuestionClosedError(M4trixError):
+    """The question has been answered, or whoever asked it is no longer waiting."""
+
+
 class ToolError(M4trixError):
     """Raise it in a tool to tell the model what went wrong. Its text is public, and the call is not retried."""
 

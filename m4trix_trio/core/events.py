@@ -2,6 +2,7 @@
 
 import types
 import typing
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -20,6 +21,9 @@ T = TypeVar("T")
 
 RESERVED_PREFIX = "m4trix:"
 _SPEC = "__m4trix_event__"
+
+#: Every declared class, by its event's name and its own full name. A stored question names its answers' classes so.
+_DECLARED: "weakref.WeakValueDictionary[tuple[str, str], type]" = weakref.WeakValueDictionary()
 
 Upgrade = Callable[[dict[str, Any]], Any]
 
@@ -103,7 +107,20 @@ def declare(cls: type[T], name: str, *, transient: bool = False, upgrade: Upgrad
         if not isinstance(error.__cause__, NameError):
             raise
     setattr(cls, _SPEC, spec)
+    _DECLARED[name, full_name(cls)] = cls
     return cls
+
+
+def full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def declared_spec(name: str, class_name: str) -> EventSpec | None:
+    """The spec of the class that has this full name. If that has moved, that of the only class for this event."""
+    if (cls := _DECLARED.get((name, class_name))) is not None:
+        return find_spec(cls)
+    others = [cls for (other, _), cls in _DECLARED.items() if other == name]
+    return find_spec(others[0]) if len(others) == 1 else None
 
 
 def find_spec(cls: object) -> EventSpec | None:

@@ -17,6 +17,7 @@ FailureKind = Literal[
     "store-error",
     "crash-loop",
     "abandoned",
+    "diverged",
 ]
 
 

@@ -52,11 +52,12 @@ class Wakeup:
     def set(self) -> None:
         self._event.set()
 
-    async def wait(self, seconds: float = math.inf) -> None:
-        """Return once it has been set since the last wait returned, or after this long."""
+    async def wait(self, seconds: float = math.inf) -> bool:
+        """Return True once it has been set since the last wait returned, or False after this long."""
         with trio.move_on_after(seconds):
             await self._event.wait()
-        self._event = trio.Event()
+        was_set, self._event = self._event.is_set(), trio.Event()
+        return was_set
 
 
 def pacing_clock() -> Callable[[], float]:

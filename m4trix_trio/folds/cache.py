@@ -48,8 +48,10 @@ class FoldCache:
         self._busy: dict[tuple[Fold[Any], StoreKey], tuple[FoldReader, int]] = {}
         self._warned: OrderedDict[int, None] = OrderedDict()
 
-    def new_reader(self, fold: Fold[Any], key: StoreKey, run_id: str) -> FoldReader:
-        return FoldReader(fold, self._store, key, run_id, partial(self._warn_once, fold), self._observer)
+    def new_reader(self, fold: Fold[Any], key: StoreKey, run_id: str, store: Store | None = None) -> FoldReader:
+        return FoldReader(
+            fold, self._store if store is None else store, key, run_id, partial(self._warn_once, fold), self._observer
+        )
 
     def borrow(self, fold: Fold[Any], key: StoreKey) -> FoldReader:
         """The reader of a context-scoped fold, until `give_back`."""

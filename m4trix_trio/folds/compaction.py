@@ -33,7 +33,8 @@ class FoldSource(Protocol):
     async def read_fold(self, fold: Fold[Any]) -> tuple[Any, str]:
         """Return the state, with everything emitted so far, and its cursor."""
 
-    def store_checkpoint(self, name: str, data: bytes) -> None: ...
+    async def store_checkpoint(self, name: str, make: Callable[[], Awaitable[bytes]]) -> None:
+        """Store what `make` gives. A rerun that has stored it already does not call `make`."""
 
 
 @attrs.frozen
@@ -49,7 +50,7 @@ async def compact(source: FoldSource, fold: Fold[S], function: Callable[[S], S |
     checks.function("The function for compact", function)
     _check_supported(source, fold)
     state, cursor = await source.read_fold(fold)
-    return await _replace(source, fold, cursor, await called(function, state))
+    return await _replace(source, fold, cursor, lambda: called(function, state))
 
 
 async def compact_to_fit(
@@ -85,15 +86,22 @@ async def compact_to_fit(
         cut -= 1
     if not (cut := min(cut, droppable(state, counter, keep_from))):
         return Compaction(False, state, 0)
-    summary = None if summarize is None else await called(summarize, state.summary, segments[:cut])
-    if summarize is not None and summary is None:
-        message = f'summarize returned None for fold "{fold.name}", which would lose the older segments.'
-        raise FoldCompactionError(message, fold=fold.name, reason="invalid-state")
-    return Compaction(True, await _replace(source, fold, cursor, SegmentedState(summary, segments[cut:])), cut)
+
+    async def shorten() -> SegmentedState[Any, Any]:
+        summary = None if summarize is None else await called(summarize, state.summary, segments[:cut])
+        if summarize is not None and summary is None:
+            message = f'summarize returned None for fold "{fold.name}", which would lose the older segments.'
+            raise FoldCompactionError(message, fold=fold.name, reason="invalid-state")
+        return SegmentedState(summary, segments[cut:])
+
+    return Compaction(True, await _replace(source, fold, cursor, shorten), cut)
 
 
-async def _replace(source: FoldSource, fold: Fold[S], through: str, state: S) -> S:
-    source.store_checkpoint(checkpoint_name(fold), encode_checkpoint(fold, through, state))
+async def _replace(source: FoldSource, fold: Fold[S], through: str, new_state: Callable[[], Awaitable[S]]) -> S:
+    async def make() -> bytes:
+        return encode_checkpoint(fold, through, await new_state())
+
+    await source.store_checkpoint(checkpoint_name(fold), make)
     current: S = (await source.read_fold(fold))[0]
     return current
 

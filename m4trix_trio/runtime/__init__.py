@@ -34,5 +34,6 @@ Each module imports only from those below it, and only `opening` imports `remote
     ordering         keeps a subscriber's events whole while runs change owners
     lookout          one look in the store for all who follow runs that are elsewhere
     options, quota   a network's options; what a bridge has open
+    questions        listing and answering questions
     run/             one run
 """

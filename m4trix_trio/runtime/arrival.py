@@ -57,7 +57,9 @@ class Starter:
         start = env.prepare(payload, MAIN)
         table.check_open()
 
-        spec = RunSpec.new(env.store, context_id, run_id, principal, limits, self.fence, cause)
+        spec = RunSpec.new(
+            env.store, context_id, run_id, principal, limits, self.fence, cause, 0, None, on_busy != "parallel"
+        )
         run = LiveRun(env, spec, start, None if ownership is None else ownership.new_claim(spec))
         try:
             # A run's first write finds a used id. The store is asked beforehand only where that would be too late.

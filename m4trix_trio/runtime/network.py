@@ -142,6 +142,7 @@ class AgentNetwork:
         resources: ResourceOptions = (),
         recover: bool = False,
         lease: float = 10.0,
+        unload_after: float = 60.0,
         **limits: Unpack[LimitOptions],
     ) -> AbstractAsyncContextManager[Plane]:
         """Open a plane. Leaving the block waits for its runs; an exception or a cancellation cancels them.
@@ -150,12 +151,14 @@ class AgentNetwork:
         Given what `open_sqlite_store` and its like return, the plane opens that and closes it.
 
         On a SQL store, its runs may be taken once it has not been heard from for `lease` seconds, and then fail as
-        `abandoned`. With `recover` they go on instead, in any plane of the network that has `recover` too.
+        `abandoned`. With `recover` they go on instead, in any plane of the network that has `recover` too. Then a
+        run that has waited for `unload_after` seconds leaves memory, until something wakes it.
         """
         options = self._options
         plane_limits = options.limits.override(limits)
         plane_resources = Resources(resources)
         checks.count("capacity", capacity)
+        checks.amount("unload_after", unload_after, zero=True)
         if not checks.amount("lease", lease) <= MAX_LEASE:
             raise checks.refuse("lease", f"at most {MAX_LEASE:,} seconds", lease)
         if checks.instance("recover", recover, bool) and options.name is None:
@@ -177,7 +180,7 @@ class AgentNetwork:
         transport_block = _block_of(transport, "publish", usable_transport)
 
         blocks = store_block, transport_block
-        return open_plane(self._shared, *blocks, plane_resources, capacity, plane_limits, lease, recover)
+        return open_plane(self._shared, *blocks, plane_resources, capacity, plane_limits, lease, recover, unload_after)
 
     def validate(self) -> WiringReport:
         """Run the wiring check, less the warnings that the network ignores."""

@@ -28,6 +28,7 @@ from .handles.locator import Services
 from .lookout import Lookout
 from .options import NetworkOptions
 from .plane import Plane
+from .questions import QuestionDesk, QuestionsInMemory
 from .remote.client import Client
 from .remote.rpc import Link
 from .remote.server import answerer
@@ -57,6 +58,7 @@ async def open_plane(
     limits: Limits,
     lease: float,
     recover: bool,
+    unload_after: float,
 ) -> AsyncIterator[Plane]:
     await checkpoint()
     options, routes, table, link, ownership = shared.options, shared.routes.fork(), RunTable(), None, None
@@ -77,12 +79,14 @@ async def open_plane(
             resources=resources,
             subscribers=subscriptions,
             runs=table,
+            questions=(own_questions := QuestionsInMemory()),
             observer=observer,
             log=options.log,
             continues_after_errors=options.on_agent_error == "continue",
             max_event_bytes=options.max_event_bytes,
             store_timeout=options.store_timeout,
             end_grace=options.end_grace,
+            unload_after=unload_after,
             thread=threading.get_ident(),
             token=trio.lowlevel.current_trio_token(),
             clock=trio.lowlevel.current_clock().current_time,
@@ -103,11 +107,15 @@ async def open_plane(
 
                         ownership = Ownership(env, table, nursery, ledger, (name, plane_id), lease, recover)
                         await ownership.start()
+                    on_answer = (lambda: None) if ownership is None else ownership.note_answer
+                    desk = QuestionDesk(
+                        ledger or own_questions, routes, options.name, options.max_event_bytes, on_answer
+                    )
                     others = None if link is None else Client(link, env, lookout is not None)
                     with ungrouped:
                         async with trio.open_nursery() as errands:
                             services = Services(
-                                env, table, others, ownership, lookout, partial(_start_errand, errands, env.log)
+                                env, table, others, ownership, lookout, desk, partial(_start_errand, errands, env.log)
                             )
                             yield Plane(Starter(services, nursery, limits, options.on_busy), subscriptions)
                             if ownership is not None:

@@ -21,9 +21,9 @@ from ..core.limits import LimitOptions, Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
 from ..core.scheduling import ungrouped
-from ..stores import History, RunList, RunQuery, Store, StoreKey
+from ..stores import History, Listing, RunQuery, Store, StoreKey, list_runs
 from ..stores.interface import hold_context, optional_method
-from ..stores.run_info import STATUSES, RunStatus
+from ..stores.run_info import STATUSES, RunInfo, RunStatus
 from ..wiring.routes import Channels
 from ..wiring.setup import MAIN, Channel
 from .arrival import Starter, raise_why_not_started
@@ -31,6 +31,7 @@ from .bridge import Bridge, BridgeOptions, BridgePlan
 from .handles.locator import Locator, known_here
 from .handles.run import EventStream, Run, RunStream, attach, cancel_and_confirm, handle_of
 from .options import RunOptions
+from .questions import QuestionInfo
 from .run.logs import Fence
 from .run.readers import EventReader
 from .subscriptions import Subscriptions
@@ -188,7 +189,7 @@ class Plane:
         context_id: str | None = None,
         since: datetime | timedelta | None = None,
         children: bool = False,
-    ) -> RunList:
+    ) -> Listing[RunInfo]:
         """Iterate over a `RunInfo` for each run in the store, newest first. A filter that is left out takes all.
 
         `principal=None` takes the runs that have no principal. `since` is the earliest start, or how long ago that is.
@@ -200,7 +201,7 @@ class Plane:
             since=since,
             children=checks.instance("children", children, bool),
         )
-        return RunList(self.store, query)
+        return list_runs(self.store, query)
 
     async def fork(self, context_id: str, *, before: str | None = None, principal: Principal | None = None) -> str:
         """Return the id of a new context of this principal, with a copy of the history before a run, or of all of it.
@@ -215,6 +216,22 @@ class Plane:
         if before is None:
             raise UnknownSessionError(f"Context {context_id!r} has no events to fork. Check the id and principal=.")
         raise UnknownRunError(f"There is no run {before!r} in context {context_id!r}. Check the ids and principal=.")
+
+    def questions(self, by: Principal | None = None, context_id: str | None = None) -> Listing[QuestionInfo]:
+        """The open questions, oldest first, read a page at a time. With `by`, those that this principal may answer."""
+        return self._services.questions.list(by, context_id)
+
+    async def answer(self, id: str, payload: object, by: Principal | None = None) -> None:
+        """Answer a question, and return once the answer is stored. The first wins.
+
+        `by` must have the question's role in `claims["roles"]`, or be the run's principal if it has none. With no `by`,
+        the caller is trusted. Raises `UnknownQuestionError`, `QuestionClosedError` or `EventValidationError`.
+        """
+        await self._services.questions.answer(id, payload, by)
+
+    async def answer_raw(self, id: str, data: object, by: Principal | None = None, *, name: str | None = None) -> None:
+        """`answer`, from JSON text, JSON bytes or plain values. Give the event's `name` if several could answer."""
+        await self._services.questions.answer_raw(id, data, name, by)
 
     def history(self, context_id: str, *, run_id: str | None = None, principal: Principal | None = None) -> History:
         """The stored events of a principal's context. With `run_id`, its `run()` reads that run."""

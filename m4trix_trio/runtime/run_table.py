@@ -17,6 +17,7 @@ from ..core.tracebacks import clear_locals
 from ..stores import StoreKey
 from ..stores.interface import context_busy, duplicate_run
 from .options import OnBusy
+from .run.environment import RunSpec
 from .run.run import LiveRun
 
 REMEMBERED_RUNS = 1000
@@ -47,6 +48,8 @@ class RunTable:
     def __init__(self) -> None:
         self._live: dict[StoreKey, dict[str, LiveRun]] = {}
         self._waiting: dict[StoreKey, OrderedDict[str, LiveRun]] = {}
+        #: Live runs that gave up their turn while they wait for an answer. One that has woken stands in line too.
+        self._resting: dict[StoreKey, dict[str, LiveRun]] = {}
         self._emptied = trio.lowlevel.ParkingLot()
         #: The outcomes of the runs that ended last.
         self.remembered: OrderedDict[tuple[StoreKey, str], Outcome] = OrderedDict()
@@ -76,7 +79,7 @@ class RunTable:
 
     @property
     def is_empty(self) -> bool:
-        return not self._live and not self._waiting
+        return not self._live and not self._waiting and not self._resting
 
     @property
     def has_lines(self) -> bool:
@@ -87,14 +90,15 @@ class RunTable:
         return [(key, next(iter(line.values()))) for key, line in self._waiting.items() if key not in self._live]
 
     def live_runs(self) -> list[LiveRun]:
-        return [run for runs in self._live.values() for run in runs.values()]
+        return [run for table in (self._live, self._resting) for runs in table.values() for run in runs.values()]
 
     def waiting_runs(self) -> list[LiveRun]:
         return [run for runs in self._waiting.values() for run in runs.values()]
 
     def find_live(self, key: StoreKey, run_id: str) -> LiveRun | None:
         """It may not have started yet."""
-        return self._live[key].get(run_id) if key in self._live else None
+        run = self._live[key].get(run_id) if key in self._live else None
+        return self._resting[key].get(run_id) if run is None and key in self._resting else run
 
     def find_waiting(self, key: StoreKey, run_id: str) -> LiveRun | None:
         return self._waiting[key].get(run_id) if key in self._waiting else None
@@ -112,6 +116,8 @@ class RunTable:
     def add(self, run: LiveRun, on_busy: OnBusy = "parallel") -> bool:
         """List a new run, and return whether it must `take_turn` first."""
         key, run_id = run.spec.key, run.spec.id
+        if key in self._resting and run_id in self._resting[key]:
+            raise duplicate_run(key, run_id)
         if is_busy := key in self._live or key in self._waiting:
             if self.find_live(key, run_id) or self.find_waiting(key, run_id):
                 raise duplicate_run(key, run_id)
@@ -141,8 +147,31 @@ class RunTable:
         if is_first and key not in self._live:
             self._live[key] = {run.spec.id: run}
             _unlist(self._waiting, run)
+            _unlist(self._resting, run)
             return True
         return False
+
+    def give_up_turn(self, spec: RunSpec) -> None:
+        _unlist(self._live, run := self._live[spec.key][spec.id])
+        self._resting.setdefault(spec.key, {})[spec.id] = run
+        self._pass_turn_on(spec.key)
+
+    async def regain_turn(self, spec: RunSpec) -> None:
+        """Return when a resting run has its turn again, or has been stopped."""
+        run = self._resting[spec.key][spec.id]
+        if not spec.takes_turns:
+            _unlist(self._resting, run)
+            self._live.setdefault(spec.key, {})[spec.id] = run
+        elif run.state.is_open:
+            self._waiting.setdefault(spec.key, OrderedDict())[spec.id] = run
+            while run.state.is_open and not self.take_turn(run):
+                await (run.join_line("queue") if run.claim and not run.claim.is_in_line else run.wait_for_turn())
+
+    def _pass_turn_on(self, key: StoreKey) -> None:
+        if key in self._waiting and key not in self._live:
+            next(iter(self._waiting[key].values())).give_turn()
+            if self._on_turn_free is not None:
+                self._on_turn_free()
 
     def remove(self, run: LiveRun) -> None:
         """The run has finished."""
@@ -150,12 +179,11 @@ class RunTable:
         _unlist(self._live, run)
         if ref := self._refs.pop(run, None):
             ref.finish(self.is_moving_on(run))
+        if self._resting:
+            _unlist(self._resting, run)
         if self._waiting:
             _unlist(self._waiting, run)
-            if key in self._waiting and key not in self._live:
-                next(iter(self._waiting[key].values())).give_turn()
-                if self._on_turn_free is not None:
-                    self._on_turn_free()
+            self._pass_turn_on(key)
         if outcome is not None and outcome.end_event is not None:
             if outcome.error is not None:
                 clear_locals(outcome.error)
@@ -169,6 +197,9 @@ class RunTable:
         """Refuse new runs, wait for those listed, stop what is left at the timeout, and wait for that too."""
         self.is_closing = True
         if timeout:
+            for run in self.live_runs():
+                if (waiting := run.waiting()) is not None:  # it is unloaded now, if it can be
+                    waiting.look_again()
             with trio.move_on_after(timeout):
                 await self._until_empty()
         if self._before_stopping is not None:

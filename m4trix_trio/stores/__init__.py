@@ -3,10 +3,10 @@
 from .forks import ForkCopier
 from .history import History
 from .interface import ANY, START, AnyHead, ContextHold, EventPage, LatestEvent, Store, StoreKey
+from .listing import Listing, list_runs
 from .memory import MemoryStore
 from .opening import open_postgres_store, open_sqlite_store
 from .run_info import RunInfo, RunPage, RunQuery, RunSummary
-from .run_list import RunList
 from .sql.store import SqlStore
 
 __all__ = [
@@ -18,15 +18,16 @@ __all__ = [
     "ForkCopier",
     "History",
     "LatestEvent",
+    "Listing",
     "MemoryStore",
     "RunInfo",
-    "RunList",
     "RunPage",
     "RunQuery",
     "RunSummary",
     "SqlStore",
     "Store",
     "StoreKey",
+    "list_runs",
     "open_postgres_store",
     "open_sqlite_store",
 ]

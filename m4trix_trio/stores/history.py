@@ -53,7 +53,7 @@ class History:
         """
         limit = None if limit == math.inf else limit
         check_read(limit, before, after)
-        wanted = None if names is None else _names(names)
+        wanted = None if names is None else listed_names(names)
         await self._settle()
         if wanted == []:
             return EventPage([])
@@ -61,12 +61,12 @@ class History:
 
     async def latest(self, names: Names) -> LatestEvent | None:
         """Return the context's newest event with one of these types or names, and a cursor at it."""
-        wanted = _names(names)
+        wanted = listed_names(names)
         await self._settle()
         read = getattr(self._store, "read_latest", partial(Store.read_latest, self._store))
         return await read(self._key, wanted) if wanted else None
 
 
-def _names(names: Names) -> list[str]:
+def listed_names(names: Names) -> list[str]:
     several = names if isinstance(names, Iterable) and not isinstance(names, str | type) else [names]
     return list(dict.fromkeys(name if isinstance(name, str) else spec_of(name).name for name in several))

@@ -12,7 +12,8 @@ import msgspec
 
 from ..core.envelope import StoredEvent
 from ..core.errors import FencedError, M4trixError
-from .interface import ANY, AnyHead, StoreKey
+from .interface import ANY, AnyHead, EventPage, StoreKey
+from .questions import Answer, QuestionStore, StoredQuestion
 from .run_info import RunSummary
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -47,6 +48,14 @@ class Opening(msgspec.Struct, frozen=True, gc=False):
     on_busy: str = "parallel"
 
 
+class Rest(msgspec.Struct, frozen=True, gc=False):
+    """A run has begun to wait, or has woken."""
+
+    #: From when it needs an owner, in milliseconds since the epoch. 0 is now, and None is never unless it is answered.
+    due: int | None
+    holds_turn: bool
+
+
 class Entry(msgspec.Struct, frozen=True, gc=False):
     """What a write says of its run. With no `progress`, the run is over and its claim goes."""
 
@@ -60,6 +69,21 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     is_decided: bool = False
     #: Whether to refuse the write if a cancellation is stored.
     unless_cancelled: bool = False
+    #: For its effect log: each record's position and JSON.
+    effects: Sequence[tuple[int, bytes]] = ()
+    asked: Sequence[StoredQuestion] = ()
+    #: The ids of its questions that have closed, and whether all have.
+    closed: Sequence[str] = ()
+    closes_all: bool = False
+    rest: Rest | None = None
+
+
+class Log(msgspec.Struct, frozen=True, gc=False):
+    """All that a run needs in order to go on: the JSON of its events and effects in order, and its new answers."""
+
+    events: list[bytes | str]
+    effects: list[tuple[int, bytes | str]]
+    answers: list[Answer]
 
 
 class Record(msgspec.Struct, frozen=True, gc=False):
@@ -94,6 +118,8 @@ class Standing(msgspec.Struct, frozen=True, gc=False):
     is_cancelled: bool
     #: False for a run that is only standing in line.
     has_events: bool
+    #: False while it waits, and needs no owner until its deadline or an answer comes.
+    is_due: bool
     #: The seconds left of its owner's lease. 0 if it has no living owner.
     lease_left: float
     #: Whether a recovering plane of its network has a lease.
@@ -111,7 +137,7 @@ class Glance(msgspec.Struct, frozen=True, gc=False):
     last_event_id: str | None
 
 
-class Ledger(Protocol):
+class Ledger(QuestionStore, Protocol):
     """A store's `ledger`. Every call can be repeated."""
 
     is_read_only: bool
@@ -131,6 +157,12 @@ class Ledger(Protocol):
 
         "reject" raises `ContextBusyError` instead of waiting, and "interrupt" cancels all who are ahead.
         """
+
+    async def rejoin_line(self, key: StoreKey, claim: Claim) -> bool:
+        """The same, for a run that gave up its turn."""
+
+    async def answers(self, plane: str) -> list[tuple[StoreKey, str, str, Answer]]:
+        """The key, run id and token of each of the plane's runs that has a new answer, with that answer."""
 
     async def firsts_in_line(self, keys: Collection[StoreKey]) -> dict[StoreKey, Standing]:
         """The run that has each context's turn, if any has."""
@@ -159,14 +191,26 @@ class Ledger(Protocol):
     async def release_dead(self, plane: str, network: str, recoverable_too: bool) -> None:
         """Free the network's runs whose owner is another plane with no lease. That counts as a death."""
 
-    async def available(self, plane: str, network: str, recoverable_too: bool, limit: int) -> list[str]:
-        """Some families that have no owner, and that this plane has not refused."""
+    async def available(self, plane: str, network: str, recoverable_too: bool, limit: int, now: int) -> list[str]:
+        """Some families that have no owner and are due, and that this plane has not refused."""
 
     async def take(self, plane: str, families: Collection[str]) -> list[Record]:
         """Raise the fencing tokens of those that have no owner or are the plane's own, and return their runs."""
 
-    async def histories(self, tokens: Collection[str]) -> dict[str, list[bytes | str]]:
-        """The JSON of each run's events, in order."""
+    async def logs(self, tokens: Collection[str]) -> dict[str, Log]: ...
+
+    async def page_as_of(
+        self,
+        key: StoreKey,
+        cursor: str,
+        limit: int | None,
+        before: str | None,
+        after: str | None,
+        names: Sequence[str] | None,
+    ) -> EventPage:
+        """`Store.read_context`, as if the context ended at the cursor."""
+
+    async def run_as_of(self, key: StoreKey, cursor: str, run_id: str) -> list[StoredEvent]: ...
 
     async def owned(self, plane: str, network: str) -> set[Claim]: ...
 

@@ -120,6 +120,12 @@ class Routes:
             raise ReservedEventNameError(f'"{name}" belongs to the runtime, and cannot be published.')
         return self.outside(spec, channels)
 
+    def of_answer(self, event: StoredEvent) -> tuple[Route, Envelope[Any]]:
+        """An answer goes on the first channel that accepts it, or on none."""
+        if self._wiring.channel(channel := self.first_accepting(event.name)).accepts(event.name):
+            return self.named(event.name, [channel]), self.decode(event)
+        return self.checkpoint(event.name), self.decode(event)
+
     def checkpoint(self, name: str) -> Route:
         if name not in self._checkpoints:
             self._checkpoints[name] = Route(EventSpec(dict, name), ())

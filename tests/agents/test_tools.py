@@ -59,7 +59,7 @@ async def test_a_model_is_told_which_tools_there_are():
 async def test_only_a_tool_error_speaks_to_the_model(autojump_clock, caplog):
     attempts = []
 
-    @tool(retries=2, backoff=1)
+    @tool(retries=2, backoff=1, jitter=0)
     async def moody(speak: bool) -> None:
         attempts.append(trio.current_time())
         raise ToolError("Ask for a smaller page.") if speak else OSError("password=hunter2")

@@ -20,6 +20,7 @@ from tests.kit import (
     CANCELLED,
     COMPLETED,
     EVENTS,
+    FAILED,
     Answer,
     Ask,
     Bag,
@@ -87,18 +88,19 @@ async def test_what_finished_stays_finished_the_interrupted_runs_again_and_the_q
     assert outcome.result(Done) == Done()
 
 
-async def test_an_emit_that_differs_is_published_and_is_known_again_by_its_place(autojump_clock, disk):
+async def test_an_emit_that_differs_is_not_published_and_the_run_diverges(autojump_clock, disk):
     @on(Start)
     async def fickle(ctx):
-        for n in {1: [1, 2, 3], 2: [1, 9, 3, 4], 3: [1, 9, 3, 4, 2]}[ctx.attempt]:
+        for n in {1: [1, 2, 3], 2: [1, 2, 3, 4], 3: [1, 2, 3, 9]}[ctx.attempt]:
             ctx.emit(Note(n))
         await trio.sleep(100)
         ctx.complete()
 
     ids = await crash(disk, network := named(fickle), Start())
     await crash(disk, network, after=15)
-    history = (await recovered(disk, network, ids))[1]
-    assert [each.payload["n"] for each in history[1:-1]] == [1, 2, 3, 9, 4, 2]
+    outcome, history = await recovered(disk, network, ids)
+    assert ([each.payload["n"] for each in history[1:-1]], outcome.kind) == ([1, 2, 3, 4], "diverged")
+    assert all(part in outcome.end.error.message for part in ('"fickle"', '"note"', "ctx.step"))
 
 
 @pytest.mark.parametrize("answered", ["before the crash", "before it asks again", "after it asks again"])
@@ -106,7 +108,7 @@ async def test_a_repeated_request_gets_the_stored_reply_or_goes_on_waiting(autoj
     @on(Start)
     async def asker(ctx):
         await trio.sleep(5 * (ctx.attempt - 1))
-        reply = await ctx.emit_and_await(Ask(), Answer, where=lambda each: each.payload.n > 0)
+        reply = await ctx.emit_and_await(Ask(), Answer, where=lambda each: each.payload.n > 0, timeout=60)
         await hang_once(ctx)
         ctx.emit(Done(reply.payload.n))
 
@@ -146,10 +148,10 @@ async def test_a_repeated_child_is_the_same_child_and_one_that_is_not_repeated_i
     network = named(parent, child)
     outcome = (await recovered(disk, network, await crash(disk, network, Start())))[0]
     assert sorted(calls) == [(0, 1), (0, 1), (1, 1), (1, 2), (2, 1)]
-    assert (outcome.result(Done), outcome.usage.input_tokens) == (Done(3), 4)
+    assert (outcome.kind, outcome.usage.input_tokens) == ("diverged", 4)
     store = Process(disk).store
     ends = [(await store.read_context(key)).events[-1].name for key in await store.list_contexts()]
-    assert sorted(ends) == [CANCELLED, *[COMPLETED] * 4]
+    assert sorted(ends) == [CANCELLED, *[COMPLETED] * 3, FAILED]
 
 
 async def test_the_principal_usage_and_run_scoped_folds_carry_over(autojump_clock, disk):

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from m4trix_trio import AgentNetwork, ContextBusyError, DuplicateRunError, EventValidationError, RunCancelledError
-from m4trix_trio.core.scheduling import Alarm
+from m4trix_trio.runtime.run.run import LiveRun
 from tests.kit import (
     CANCELLED,
     COMPLETED,
@@ -197,8 +197,8 @@ async def test_a_queued_turn_sees_the_answer_of_the_turn_before(autojump_clock, 
 
 
 async def test_each_end_wakes_one_of_ten_thousand_queued_turns(autojump_clock, monkeypatch):
-    waits, original = [], Alarm.wait
-    monkeypatch.setattr(Alarm, "wait", lambda *args: waits.append(None) or original(*args))
+    waits, original = [], LiveRun.wait_for_turn
+    monkeypatch.setattr(LiveRun, "wait_for_turn", lambda *args: waits.append(None) or original(*args))
 
     async def turn(plane):
         await plane.execute(Start(), context_id="chat", on_busy="queue")
@@ -206,7 +206,7 @@ async def test_each_end_wakes_one_of_ten_thousand_queued_turns(autojump_clock, m
     async with network_of(finisher).run() as plane, trio.open_nursery() as nursery:
         for _ in range(10_000):
             nursery.start_soon(turn, plane)
-    assert 10_000 < len(waits) <= 2 * 10_000  # one wait for its turn, and one for its end
+    assert len(waits) == 9_999
 
 
 async def test_a_cancelled_waiter_leaves_nothing(autojump_clock, store):

@@ -33,10 +33,10 @@ async def test_a_body_that_is_not_utf8_does_not_keep_other_runs_from_being_recov
             await open_run(store.ledger, token)
         update = f"UPDATE events SET body = {value} WHERE run_id = ?"
         await store._threads.write(lambda db: db.execute(update, b"\xff", "damaged"))
-        histories = await store.ledger.histories(["damaged", "sound"])
-    assert [StoredEvent.from_json(body).name for body in histories["sound"]] == ["note"]
+        logs = await store.ledger.logs(["damaged", "sound"])
+    assert [StoredEvent.from_json(body).name for body in logs["sound"].events] == ["note"]
     with pytest.raises(ArgumentError):
-        StoredEvent.from_json(*histories["damaged"])
+        StoredEvent.from_json(*logs["damaged"].events)
 
 
 @pytest.mark.parametrize("body", [b"{not json", b"\xff"])

@@ -27,7 +27,7 @@ async def open_run(ledger, token, parent=None):
 
 async def take_abandoned(ledger, plane):
     await ledger.release_dead(plane, "net", True)
-    return await ledger.take(plane, await ledger.available(plane, "net", True, 10))
+    return await ledger.take(plane, await ledger.available(plane, "net", True, 10, 0))
 
 
 async def test_a_family_is_taken_whole_once_its_lease_is_out_and_its_old_owner_is_fenced(db):
@@ -43,12 +43,12 @@ async def test_a_family_is_taken_whole_once_its_lease_is_out_and_its_old_owner_i
         await trio.sleep(0.02)
         await ledger.release_dead("new", "other", True)
         await ledger.release_dead("new", "net", False)
-        assert await ledger.available("new", "net", True, 10) == []
+        assert await ledger.available("new", "net", True, 10, 0) == []
         assert sorted((each.claim, each.deaths, each.key) for each in await take_abandoned(ledger, "new")) == [
             (("child", 1), 1, KEY),
             (("root", 1), 1, KEY),
         ]
-        assert len((await ledger.histories(["root"]))["root"]) == 1
+        assert len((await ledger.logs(["root"]))["root"].events) == 1
 
         for stale in entry("root"), entry("root", progress=None):
             with pytest.raises(ClaimLostError):
@@ -64,7 +64,7 @@ async def test_a_family_is_taken_whole_once_its_lease_is_out_and_its_old_owner_i
         await ledger.hand_over("new", "net", [])
         assert [each.deaths for each in await take_abandoned(ledger, "new")] == [1]
         await ledger.refuse("new", "root", "it does not fit")
-        assert [await ledger.available(plane, "net", True, 10) for plane in ("new", "next")] == [[], ["root"]]
+        assert [await ledger.available(plane, "net", True, 10, 0) for plane in ("new", "next")] == [[], ["root"]]
         await ledger.leave("new", "net")
         assert ((await ledger.standing(KEY, "root")).lease_left, await ledger.standing(KEY, "child")) == (0, None)
         assert len((await store.read_context(KEY)).events) == 3

@@ -12,9 +12,14 @@ from typing_extensions import TypeForm, TypeVar
 
 from ...core.envelope import Envelope
 from ...core.errors import EmitValidationError, InvocationError
+from ...core.limits import LimitOptions
+from ...core.outcome import Outcome
 from ...core.principal import Principal
 from ...core.usage import UsageReport
 from ..host import REPLY_TIMEOUT, Host
+from ..question import Question
+from ..scopes import Scope
+from ..steps import RetryOptions
 
 if TYPE_CHECKING:
     from ..context import Context
@@ -32,7 +37,8 @@ if TYPE_CHECKING:
 class Attempt:
     """The agent's host as one attempt of a tool sees it: with the tool's own emits, and only while it lasts."""
 
-    def __init__(self, caller: Context[Any, Any, Any], host: Host, tool: Tool) -> None:
+    def __init__(self, caller: Context[Any, Any, Any], host: Host, tool: Tool, scope: Scope) -> None:
+        self.scope = scope
         self._caller = caller
         self._host = host
         self._tool = tool
@@ -91,6 +97,16 @@ class ToolContext(Generic[Emits_contra]):
         """Who the run acts for."""
         return self._context.principal
 
+    @property
+    def idempotency_key(self) -> str:
+        """That of this call, or of the step that it is in. It is the same for each attempt, and after a restart."""
+        return self._attempt.scope.key if self._attempt.over else self._context.idempotency_key
+
+    @property
+    def will_resume(self) -> bool:
+        """For a `finally`: whether the call is being cancelled only to be made again."""
+        return self._context.will_resume
+
     def resource(self, resource_type: TypeForm[T]) -> T:
         """Return the live object of this type that the plane was given."""
         return self._context.resource(resource_type)
@@ -118,6 +134,37 @@ class ToolContext(Generic[Emits_contra]):
         )
         return reply
 
+    def step(
+        self,
+        name: str,
+        function: Callable[..., object],
+        /,
+        *args: Any,
+        returns: Any = None,
+        **tries: Unpack[RetryOptions],
+    ) -> Any:
+        """`Context.step`. Await it in an async tool; in a plain one it blocks the thread."""
+        return self._wait(partial(self._context.step, name, function, *args, returns=returns, **tries))
+
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        """`Context.sleep`. Await it in an async tool; in a plain one it blocks the thread."""
+        slept: Awaitable[None] = self._wait(partial(self._context.sleep, seconds))
+        return slept
+
+    def ask(self, payload: Emits_contra, reply_type: TypeForm[T], *, of: str | None = None) -> Question[T]:
+        """`Context.ask`. The question closes when the call ends."""
+        asked: Question[T] = self._in_trio(partial(self._context.ask, payload, reply_type, of=of))
+        return Question(asked.id, lambda timeout: self._wait(partial(asked.wait, timeout)))
+
+    def execute(
+        self, payload: object, *, context_id: str | None = None, **limits: Unpack[LimitOptions]
+    ) -> Awaitable[Outcome]:
+        """`Context.execute`. Await it in an async tool; in a plain one it blocks the thread."""
+        outcome: Awaitable[Outcome] = self._wait(
+            partial(self._context.execute, payload, context_id=context_id, **limits)
+        )
+        return outcome
+
     def complete(self) -> None:
         """End the run as completed."""
         self._in_trio(self._context.complete)
@@ -129,6 +176,7 @@ class ToolContext(Generic[Emits_contra]):
     def _wait(self, call: Callable[[], Awaitable[object]]) -> Any:
         if get_ident() == self._thread:
             return self._while_attempt_lasts(call)
+        self._attempt.scope.make_current()
         return trio.from_thread.run(self._while_attempt_lasts, call, trio_token=self._token)
 
     async def _while_attempt_lasts(self, call: Callable[[], Awaitable[T]]) -> T:
@@ -138,10 +186,10 @@ class ToolContext(Generic[Emits_contra]):
                 return await call()
         finally:
             self._attempt.scopes.remove(scope)
-        raise InvocationError("The tool's attempt was cancelled or timed out while it waited for room or a reply.")
+        raise InvocationError("The tool's attempt was cancelled or timed out while it was waiting.")
 
-    def _in_trio(self, call: Callable[[], None]) -> None:
+    def _in_trio(self, call: Callable[[], T]) -> T:
         if get_ident() == self._thread:
-            call()
-        else:
-            trio.from_thread.run_sync(call, trio_token=self._token)
+            return call()
+        self._attempt.scope.make_current()
+        return trio.from_thread.run_sync(call, trio_token=self._token)

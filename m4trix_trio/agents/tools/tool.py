@@ -3,11 +3,10 @@
 import copy
 import functools
 import inspect
-import math
 import re
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 import attrs
 import msgspec
@@ -22,13 +21,14 @@ from ...core.models import is_pydantic_class, is_pydantic_note
 from ...core.principal import Principal
 from ..annotations import Events, agreed_emits, innermost, name_of, resolve, signature_of, specified
 from ..resources import ResourceOptions
+from ..steps import Retries, RetryOptions, is_async
 from .context import ToolContext
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
-class Tool:
+class Tool(Retries):
     """What `@tool` and `mcp_tools` make. Give it to an agent in `tools=`."""
 
     name: str
@@ -42,18 +42,13 @@ class Tool:
     output: Codec
     emits: Mapping[type, EventSpec] = attrs.Factory(dict)
     replies: frozenset[type] = frozenset()
-    timeout: float = math.inf
-    retries: int = 0
-    backoff: float = 0.1
     #: What `@tool` was put on. A tool of an MCP server has none.
     function: Callable[..., Any] | None = None
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.name, str) or not NAME.fullmatch(self.name):
             raise ToolDefinitionError(f"{self.name!r} cannot name a tool. Give name= 1 to 64 letters, digits, _ or -.")
-        checks.amount("timeout", self.timeout)
-        checks.count("retries", self.retries, least=0)
-        checks.amount("backoff", self.backoff, zero=True)
+        super().__attrs_post_init__()
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         """Call the tool's function as it is, with no checks, timeout or retries."""
@@ -91,9 +86,7 @@ def tool(
     name: str | None = None,
     emits: Events | None = None,
     replies: Events = (),
-    timeout: float = math.inf,
-    retries: int = 0,
-    backoff: float = 0.1,
+    **tries: Unpack[RetryOptions],
 ) -> Callable[[Callable[..., object]], Tool]: ...
 
 
@@ -104,15 +97,12 @@ def tool(
     name: str | None = None,
     emits: Events | None = None,
     replies: Events = (),
-    timeout: float = math.inf,
-    retries: int = 0,
-    backoff: float = 0.1,
+    **tries: Unpack[RetryOptions],
 ) -> Tool | Callable[[Callable[..., object]], Tool]:
     """Make a tool of a typed function, whose name, docstring and annotations describe it to a model.
 
     A first parameter annotated `ToolContext[Emits]` gets the call's context. A plain function runs in a worker
-    thread. `timeout` is for each attempt. After the tool's own exception it is tried up to `retries` more times,
-    `backoff` seconds later and then twice as long each time.
+    thread. A call is a step, and is tried as one.
     """
 
     def make(function: Callable[..., object]) -> Tool:
@@ -165,17 +155,13 @@ def tool(
             description=inspect.getdoc(innermost(function)) or "",
             input_schema=input_schema,
             call=call,
-            is_async=any(
-                map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__))
-            ),
+            is_async=is_async(function),
             input=input_codec,
             output=output_codec,
             emits={cls: own_spec(cls) for cls in told + answers},
             replies=frozenset(answers),
-            timeout=timeout,
-            retries=retries,
-            backoff=backoff,
             function=function,
+            **attrs.asdict(Retries.of(tries)),
         )
 
     return make if function is None else make(function)

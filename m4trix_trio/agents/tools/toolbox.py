@@ -7,8 +7,9 @@ that a tool produced by mistake: the caller and the log get those.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -16,15 +17,12 @@ import msgspec
 import trio
 
 from ...core import checks
-from ...core.codec import to_json
+from ...core.codec import Draft, canonical_json, to_json
 from ...core.envelope import new_id
 from ...core.errors import (
-    EmitValidationError,
     EventValidationError,
     InvocationError,
-    ReplyTimeoutError,
-    RunEndedError,
-    RunLimitExceededError,
+    Issue,
     ToolCallError,
     ToolError,
     ToolExecutionError,
@@ -32,18 +30,18 @@ from ...core.errors import (
     ToolOutputError,
     ToolTimeoutError,
 )
-from ...core.hosting import explain_asyncio_error
 from ...folds.copying import copied
 from ...observe.tracer import TracedToolCall
 from ..host import Host
+from ..scopes import Effect, Outcome, Scope
+from ..steps import FINAL, NOT_THE_STEPS, FailedForGood, in_worker_thread, leaves, store_outcome, try_until_done
 from .context import Attempt, ToolContext
 from .tool import Tool
 
 if TYPE_CHECKING:
     from ..context import Context
 
-#: These concern the invocation or the run. They are not the tool's failure, and pass through as they are.
-_NOT_THE_TOOLS = (EmitValidationError, RunLimitExceededError, RunEndedError)
+_ERRORS = {each.__name__: each for each in (ToolExecutionError, ToolOutputError, ToolTimeoutError)}
 
 
 @attrs.frozen
@@ -99,17 +97,67 @@ class Toolbox:
             return ToolResult(False, checks.encodable(error.text), error=error)
 
     async def _call(self, name: str | Tool, given: object, call_id: str | None) -> ToolResult:
-        await trio.lowlevel.checkpoint()
-        host, call_id = self._caller.live_host("tools.execute"), call_id or new_id()
-        tool = self._find(name.name if isinstance(name, Tool) else name)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        host = self._caller.live_host("tools.execute")
+        scope, tool_name = host.current_scope(), name.name if isinstance(name, Tool) else name
+        try:
+            tool = self._find(tool_name)
+            input = self._input(tool, given, call_id)
+        except ToolInputError:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            if host.trace is None or not isinstance(tool_name, str) or tool_name not in self._tools:
+                raise
+            with host.trace.tool_call(host.agent.id, tool_name, call_id or new_id()):
+                raise
+
+        def normalize(stored: bytes) -> bytes:
+            call = msgspec.json.decode(stored, type=_Call)
+            return self._input(tool, bytes(call.arguments), call.id)
+
+        number = await scope.number_in_start_order("tool", tool.name, input)
+        effect = scope.effect("tool", tool.name, input, normalize, number)
+        if (stored := await effect.stored_outcome()) is not None:
+            return self._as_before(tool, stored)
+        call_id = call_id or effect.key
         with host.trace.tool_call(host.agent.id, tool.name, call_id) if host.trace else nullcontext() as traced:
-            returned = await self._try(tool, given, call_id, traced)
             try:
-                value, data, _ = tool.output.encode(returned, host.max_event_bytes)
-            except EventValidationError as error:
-                text = f'The tool "{tool.name}" gave a result that is not valid. Trying again will not help.'
-                raise ToolOutputError(f"{text} {error}", tool.name, text, error.issues) from error
-        return ToolResult(True, value if isinstance(value, str) else data.decode(), value)
+                value, data, copier = await self._run(
+                    tool, effect, partial(self._attempt, tool, given, call_id, traced)
+                )
+            except ToolCallError as error:
+                failure = type(error).__name__, checks.encodable(str(error)), checks.encodable(error.text), error.issues
+                await store_outcome(effect, False, to_json(failure))
+                raise
+        if tool.output.kept_a_secret(copier):  # which is never stored, so a rerun calls the tool again
+            effect.end("cancelled")
+        else:
+            await store_outcome(effect, True, data)
+        return _result(value, data)
+
+    def _input(self, tool: Tool, given: object, call_id: str | None) -> bytes:
+        arguments = self._arguments(tool, given)
+        return to_json(_Call(call_id and checks.encodable(call_id), msgspec.Raw(_written(arguments))))
+
+    def _as_before(self, tool: Tool, stored: Outcome) -> ToolResult:
+        if stored.state == "failed":
+            name, message, text, issues = msgspec.json.decode(stored.value, type=tuple[str, str, str, list[Issue]])
+            raise _ERRORS[name](message, tool.name, text, issues, expected=True)  # it was logged then
+        try:
+            return _result(tool.output.decode(stored.value), stored.value)
+        except EventValidationError:
+            raise self._host.diverge(f'the stored result of its tool "{tool.name}" no longer fits its type') from None
+
+    async def _run(self, tool: Tool, effect: Effect, call: Callable[[Scope], Awaitable[object]]) -> Draft:
+        try:
+            with effect.ending_if_cancelled(FailedForGood):
+                returned = await try_until_done(self._host, effect, tool, call, in_thread=not tool.is_async)
+        except FailedForGood as failure:
+            raise _failure(tool, failure) from failure.error
+        try:
+            return tool.output.encode(returned, self._host.max_event_bytes)
+        except EventValidationError as error:
+            text = f'The tool "{tool.name}" gave a result that is not valid. Trying again will not help.'
+            raise ToolOutputError(f"{text} {error}", tool.name, text, error.issues) from error
 
     def _find(self, name: object) -> Tool:
         if isinstance(name, str) and name in self._tools:
@@ -136,48 +184,24 @@ class Toolbox:
             expected = raised is None or isinstance(raised, ValueError | TypeError | ToolError)
             raise ToolInputError(message, tool.name, text, error.issues, expected=expected) from error
 
-    async def _try(self, tool: Tool, given: object, call_id: str, traced: TracedToolCall | None) -> object:
-        attempts, pause = 0, tool.backoff
-        while True:
-            arguments, scope, failure = self._arguments(tool, given), trio.move_on_after(tool.timeout), None
-            attempts += 1
-            if traced is not None:
-                traced.attempts = attempts
-            try:
-                with scope:
-                    return await self._attempt(tool, arguments, call_id)
-            except Exception as error:
-                if any(isinstance(leaf, _NOT_THE_TOOLS) for leaf in _leaves(error)):
-                    raise
-                failure = explain_asyncio_error(error)
-            if failure is None or scope.cancel_called:  # it timed out, whatever its cleanup then raised
-                text = f'The tool "{tool.name}" did not finish within {tool.timeout:g} s. Its outcome is unknown.'
-                raise ToolTimeoutError(text, tool.name, text) from failure
-            final = next((leaf for leaf in _leaves(failure) if isinstance(leaf, ToolError | ReplyTimeoutError)), None)
-            if final or attempts > tool.retries:
-                raise _failure(tool, failure, final) from failure
-            self._host.log(f'tool "{tool.name}" raised {type(failure).__name__}, and will be tried again')
-            await trio.sleep(pause)
-            pause *= 2
-
-    async def _attempt(self, tool: Tool, arguments: object, call_id: str) -> object:
-        attempt = Attempt(self._caller, self._host, tool)
+    async def _attempt(
+        self, tool: Tool, given: object, call_id: str, traced: TracedToolCall | None, scope: Scope
+    ) -> object:
+        arguments, attempt = self._arguments(tool, given), Attempt(self._caller, self._host, tool, scope)
         context: ToolContext[Any] = ToolContext(attempt, call_id)
+        if traced is not None:
+            traced.attempts += 1
 
         def in_thread() -> object:
             try:
                 return tool.call(context, arguments)
             except Exception as error:
-                if attempt.over and not isinstance(error, (InvocationError, trio.RunFinishedError, *_NOT_THE_TOOLS)):
+                if attempt.over and not isinstance(error, (InvocationError, trio.RunFinishedError, *NOT_THE_STEPS)):
                     self._host.log(f'tool "{tool.name}" failed after its call was given up', error)
                 raise
 
         try:
-            if tool.is_async:
-                return await tool.call(context, arguments)
-            # Nothing can stop a thread, so it is left to finish, with a context that no longer works. It takes no
-            # place in Trio's shared limit, where tools that hang or wait for each other would stall every run.
-            return await trio.to_thread.run_sync(in_thread, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
+            return await (tool.call(context, arguments) if tool.is_async else in_worker_thread(in_thread))
         finally:
             attempt.close()
             if attempt.invalid_emit is not None:  # even if the tool caught it
@@ -188,14 +212,30 @@ def _describe(tool: Tool, schema_key: str) -> dict[str, Any]:
     return {"name": tool.name, "description": tool.description, schema_key: copy.deepcopy(dict(tool.input_schema))}
 
 
-def _leaves(error: BaseException) -> list[BaseException]:
-    """A nursery in the tool may have wrapped what went wrong."""
-    if isinstance(error, BaseExceptionGroup):
-        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
-    return [error]
+class _Call(msgspec.Struct):
+    """With its tool's name, this tells a call from others."""
+
+    id: str | None
+    arguments: msgspec.Raw
 
 
-def _failure(tool: Tool, error: Exception, final: BaseException | None) -> ToolExecutionError:
+def _written(arguments: object) -> bytes:
+    """A converter may have made a value that has no JSON form. Such calls are told apart by their order."""
+    try:
+        return canonical_json(arguments, b"") or to_json(arguments)
+    except Exception:
+        return b"null"
+
+
+def _result(value: object, data: bytes) -> ToolResult:
+    return ToolResult(True, value if isinstance(value, str) else data.decode(), value)
+
+
+def _failure(tool: Tool, failure: FailedForGood) -> ToolCallError:
+    if failure.has_timed_out or (error := failure.error) is None:
+        text = f'The tool "{tool.name}" did not finish within {tool.timeout:g} s. Its outcome is unknown.'
+        return ToolTimeoutError(text, tool.name, text)
+    final = next((leaf for leaf in leaves(error) if isinstance(leaf, FINAL)), None)
     if isinstance(final, ToolError):
         text = str(final)
     elif final is not None:
@@ -204,5 +244,5 @@ def _failure(tool: Tool, error: Exception, final: BaseException | None) -> ToolE
         text = f'The tool "{tool.name}" failed with an unexpected error.'
     message = f'The tool "{tool.name}" raised {type(final or error).__name__}: {final or error}'
     return ToolExecutionError(
-        message, tool.name, text, expected=all(isinstance(leaf, ToolError) for leaf in _leaves(error))
+        message, tool.name, text, expected=all(isinstance(leaf, ToolError) for leaf in leaves(error))
     )

@@ -20,9 +20,11 @@ from ...core.errors import RunHandedOverError, RunUnavailableError, TransportErr
 from ...core.lifecycle import RUN_END_NAMES
 from ...core.outcome import Outcome
 from ...stores import StoreKey
+from ...stores.questions import is_question_id
 from ...stores.run_pages import read_run_page
 from ...wiring.routes import Route
 from ..lookout import Lookout
+from ..questions import QuestionDesk
 from ..run.endings import ended_error, left_error
 from ..run.environment import RunEnvironment, RunSpec
 from ..run.hooks import RunClaim
@@ -149,6 +151,9 @@ class PlaneOwnership(Protocol):
 
     def new_claim(self, spec: RunSpec) -> RunClaim: ...
 
+    def note_answer(self) -> None:
+        """An answer has been stored, perhaps for a run that this plane has or should load."""
+
     async def prospect(self, key: StoreKey, run_id: str) -> Prospect | None:
         """If the run's owner is gone, this also takes the run."""
 
@@ -170,6 +175,7 @@ class Services:
     others: OtherPlanes | None
     ownership: PlaneOwnership | None
     lookout: Lookout | None
+    questions: QuestionDesk
     #: Runs a synchronous call's work, which is described in the second argument. The plane waits for it as it closes.
     start_errand: Callable[[Callable[[], Awaitable[None]], str], None]
 
@@ -301,6 +307,8 @@ class Locator:
 
     async def publish(self, route: Route, draft: Draft, correlation_id: str | None) -> None:
         """A run that turns out to have left has not stored the event, so it is sent to the run's next owner."""
+        if correlation_id is not None and is_question_id(correlation_id):
+            return await self.services.questions.reply(self.key, correlation_id, route.name, draft[1], route.spec)
         while True:
             try:
                 return await (self.known or await self.find_to_write()).publish(route, draft, correlation_id)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from functools import partial
 
 import msgspec
@@ -10,8 +11,10 @@ import msgspec
 from ...core.envelope import StoredEvent
 from ...core.errors import ContextExpiredError
 from ...core.lifecycle import RunCancelled
+from ...core.usage import Usage
 from ...stores import ANY, AnyHead
-from ...stores.ledger import CancelledInStoreError, ClaimLostError, Entry, Opening
+from ...stores.ledger import CancelledInStoreError, ClaimLostError, Entry, Opening, Rest
+from ...stores.questions import Answer, StoredQuestion
 from ...stores.run_info import RunSummary
 from ...wiring.setup import Binding
 from ..run import endings
@@ -21,9 +24,14 @@ from ..run.logs import OverruledError, Retry
 from ..run.parts import RunParts
 from ..run.state import Phase, RunState
 from ..run.summary import describe_cause, summary_of_end
+from ..run.writer import Writer
 from . import records
+from .journal import Batch, Closed, Journal, Note, Rested, Spent
 from .owner import Owner, PendingEnd
 from .records import Progress
+
+#: A deadline later than this many seconds after the epoch is none.
+_NEVER = 1e15
 
 
 class ClaimLog:
@@ -37,22 +45,28 @@ class ClaimLog:
         self._owner, self._spec, self._parent = owner, spec, parent
         #: The log of the first ancestor, whose token names the family.
         self._root: ClaimLog | None = None if parent is None else parent._root or parent
-        self._progress = Progress()
-        self._is_marked = self._is_decided = self._is_lost = self._may_have_claim = False
+        self._journal = Journal(Progress())
+        self._is_decided = self._is_lost = self._may_have_claim = False
         #: What the run's row said after the last write.
         self._summary: RunSummary | None = None
+
+    @property
+    def _progress(self) -> Progress:
+        return self._journal.progress
 
     @property
     def family(self) -> str:
         return (self._root or self).claim[0]
 
-    def attach(self, state: RunState, stop: Callable[[str], None], lose: Callable[[Exception], None]) -> None:
-        self._state, self._stop, self._lose = state, stop, lose
+    def attach(
+        self, state: RunState, writer: Writer, stop: Callable[[str], None], lose: Callable[[Exception], None]
+    ) -> None:
+        self._state, self._writer, self._stop, self._lose = state, writer, stop, lose
 
     def close(self) -> None:
         if self._state.is_leaving and self._parent is None:
             self._owner.release_later(self.claim)
-        del self._stop, self._lose
+        del self._writer, self._stop, self._lose
 
     def for_child(self, spec: RunSpec) -> ClaimLog:
         return ClaimLog(self._owner, spec, self if self.has_stored else None)
@@ -83,6 +97,19 @@ class ClaimLog:
             self._owner.has_news.set()
         return error
 
+    async def rejoin_line(self, retry: Retry) -> Exception | None:
+        async def rejoin() -> None:
+            self.has_turn = await self._owner.ledger.rejoin_line(self._spec.key, self.claim)
+
+        await self.stored(None)  # which may be what gives up its old place
+        if isinstance(error := await retry(rejoin), ClaimLostError):
+            self.lose_family()
+            return None
+        self.is_in_line = error is None
+        if not self.has_turn:
+            self._owner.has_news.set()
+        return error
+
     def give_turn(self) -> None:
         self.has_turn = True
 
@@ -95,32 +122,84 @@ class ClaimLog:
             if await retry(lambda: self._owner.ledger.append(self._spec.key, (), entry)):
                 self._owner.end_later(PendingEnd(self._spec.key, entry, None))
 
+    # Notes for the next write
+
+    def note(self, note: Note, place: int = 0, is_urgent: bool = True) -> int:
+        """It is not stored before the event at `place`, or the run's last. Return its number, for `stored`."""
+        number = self._journal.add(place or self._state.seq, note)
+        if is_urgent and self._state.is_open:
+            self._write_soon()
+        return number
+
+    def is_stored(self, number: int) -> bool:
+        return self._journal.stored >= number
+
+    async def stored(self, number: int | None) -> None:
+        """Wait until this note is stored, or with None all so far, or the run has stopped."""
+        journal, state = self._journal, self._state
+        if journal.stored < (wanted := journal.made if number is None else number) and state.is_open:
+            self._write_soon()
+            await self._writer.wait_until(lambda: journal.stored >= wanted or not state.is_open)
+
+    def mark_progress(self) -> None:
+        self._journal.add(self._state.seq, None)
+        self._write_soon()
+
+    def note_usage(self, usage: Usage, *, is_own: bool) -> None:
+        self.note(Spent(usage, is_own), is_urgent=self.can_recover)
+
+    def note_waiting(self, due: float, time_left: float, holds_turn: bool) -> None:
+        seconds = records.wall_clock() + due - self._owner.env.clock()
+        self.note(Rested(True, Rest(math.ceil(seconds * 1000) if seconds < _NEVER else None, holds_turn), time_left))
+        if not holds_turn:
+            self.lose_place()
+
+    def note_awake(self, time_left: float) -> None:
+        self.note(Rested(False, Rest(0, True), time_left))
+
+    def note_question(self, question: StoredQuestion, on_answer: Callable[[Answer], None]) -> None:
+        """Its answer comes through the store."""
+        self._owner.note_question()
+        self.note(question)
+
+    def note_closed(self, id: str) -> None:
+        self.note(Closed(id))
+
+    def note_all_closed(self, ids: Collection[str]) -> None:
+        """The write of the run's end closes them."""
+
+    async def answer_of(self, id: str) -> Answer | None:
+        return await self._owner.ledger.answer_of(id)
+
+    def _write_soon(self) -> None:
+        self._journal.hasten()
+        self._writer.write_soon()
+
     # Writing
 
     @property
     def has_unsaved_progress(self) -> bool:
-        return self._is_marked
-
-    def mark_progress(self) -> None:
-        self._is_marked = True
+        return self._journal.needs_write
 
     async def write(self, events: list[StoredEvent], through: int | None, retry: Retry) -> Exception | None:
-        self._is_marked = False
-        self._progress.usage = self._state.usage
-        return await self._write(events, through, retry)
-
-    async def _write(self, events: list[StoredEvent], through: int | None, retry: Retry) -> Exception | None:
-        state, progress = self._state, self._progress
+        state, progress, batch = self._state, self._progress, self._journal.take(through)
         if not events and not self.has_stored:  # a run has no row until it has a durable event
+            self._journal.confirm()
             return None
-        progress.own_usage = state.own_usage
+        if progress.deadline is None and state.deadline < math.inf and not progress.is_waiting:
+            progress.note_time_left(state.deadline - self._owner.env.clock())
         if through is None and state.phase is Phase.ENDING and state.ending is not None and progress.ending is None:
             route, draft = self._owner.env.prepare_lifecycle(state.ending.payload)
-            progress.end(route.name, draft[1], state.usage, describe_cause(state.error))
-        summary = RunSummary("running", None, self._parent_id, state.usage, state.own_usage)
-        entry = self._entry(records.encode(progress), None if summary == self._summary else summary)
+            progress.end(route.name, draft[1], (state.usage, state.own_usage), describe_cause(state.error))
+        summary = RunSummary(
+            "waiting" if progress.is_waiting else "running", None, self._parent_id, state.usage, state.own_usage
+        )
+        entry = self._entry(records.encode(progress), None if summary == self._summary else summary, batch)
         if (error := await self._append(events, entry, retry)) is None:
             self._summary, self._is_decided = summary, entry.is_decided
+            self._journal.confirm()
+            if entry.rest is not None and not entry.rest.holds_turn and self._owner.table.has_lines:
+                self._owner.has_news.set()
         return error
 
     async def write_end(self, event: StoredEvent, after_failure: bool, retry: Retry) -> Exception | None:
@@ -134,10 +213,12 @@ class ClaimLog:
         )
         is_unsure, error = after_failure and not self.has_stored, None
         if not is_unsure:
-            error = await self._append([event], self._entry(None, summary), retry, is_fenced=not after_failure)
+            error = await self._append(
+                [event], self._entry(None, summary, self._journal.take(None)), retry, is_fenced=not after_failure
+            )
             self.has_stored_end = error is None
         if is_unsure or (error and not isinstance(error, OverruledError | ContextExpiredError | ClaimLostError)):
-            entry = Entry(self.claim, self._spec.id, None, summary=summary)
+            entry = Entry(self.claim, self._spec.id, None, summary=summary, closes_all=self._progress.has_asked)
             self._owner.end_later(PendingEnd(key, entry, event, is_unsure=not self.has_stored))
             self._owner.has_work.set()
         return error
@@ -146,11 +227,15 @@ class ClaimLog:
     def _parent_id(self) -> str | None:
         return None if self._spec.caller is None else self._spec.caller.run_id
 
-    def _entry(self, progress: bytes | None, summary: RunSummary | None) -> Entry:
+    def _entry(self, progress: bytes | None, summary: RunSummary | None, batch: Batch | None) -> Entry:
         state, opening = self._state, None if self.has_stored or self.is_in_line else self._opening("parallel")
         is_decided = progress is None or self._progress.ending is not None
         yields = is_decided and state.phase is Phase.ENDING and type(state.ending.payload) is not RunCancelled  # type: ignore[union-attr]
-        return Entry(self.claim, self._spec.id, progress, opening, summary, is_decided, yields and opening is None)
+        fields = self.claim, self._spec.id, progress, opening, summary, is_decided, yields and opening is None
+        closes_all = progress is None and self._progress.has_asked
+        if batch is None or progress is None:  # once the run has ended, there is no rerun to store anything for
+            return Entry(*fields, closes_all=closes_all)
+        return Entry(*fields, batch.effects, batch.asked, batch.closed, closes_all, batch.rest)
 
     async def _append(
         self, events: list[StoredEvent], entry: Entry, retry: Retry, *, is_fenced: bool = True
@@ -171,7 +256,11 @@ class ClaimLog:
 
     def _opening(self, on_busy: str) -> Opening:
         owner, parent = self._owner, None if self._parent is None else self._parent.claim
-        start = self._start_record(records.StartRecord(channels=owner.channels, parent=parent and parent[0]))
+        start = self._start_record(
+            records.StartRecord(
+                channels=owner.channels, parent=parent and parent[0], takes_turns=self._spec.takes_turns
+            )
+        )
         return Opening(owner.network, self.family, owner.id, parent, self.can_recover, records.encode(start), on_busy)
 
     def _start_record(self, start: records.StartRecord) -> records.StartRecord:

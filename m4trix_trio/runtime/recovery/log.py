@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 import msgspec
 
 from ...core.envelope import StoredEvent
 from ...core.lifecycle import RUN_END_NAMES, RunCancelled, RunCompleted, RunEnd
 from ...core.outcome import Outcome
 from ...stores import StoreKey
-from ...stores.ledger import ClaimLostError
+from ...stores.ledger import ClaimLostError, Ledger
 from ...wiring.setup import Binding
 from ..run import endings
+from ..run.calling import was_given_up
 from ..run.children import Caller, charge_ancestors
 from ..run.environment import Prepared, RunSpec
 from ..run.hooks import NewSpec
@@ -21,7 +20,8 @@ from ..run.parts import RunParts
 from ..run.run import LiveRun
 from . import records
 from .claim import ClaimLog
-from .hooks import ChildIds, Journal, RecoveryHooks, RunCallbacks
+from .hooks import ChildIds, RecoveryHooks
+from .journal import Closed, Journal
 from .owner import Owner
 from .probation import Probation
 from .records import MAX_STRIKES, SUSPECT_STRIKES, StartRecord, Trial
@@ -39,7 +39,9 @@ def restore(
 ) -> LiveRun:
     """Make a run that goes on from where an earlier owner left it, or that has only its end left to write."""
     record, restored, env = stored.record, stored.restored(), owner.env
-    spec = RunSpec(record.key, None, record.run_id, record.claim[0], stored.principal, stored.limits, caller=caller)
+    known = record.key, None, record.run_id, record.claim[0], stored.principal, stored.limits
+    spec = RunSpec(*known, caller=caller, takes_turns=stored.start.takes_turns)
+    stored.forget_history()
     run = LiveRun(env, spec, restored, RecoveryLog(owner, probation, spec, parent, stored))
     if stored.ending is not None:
         run.end(endings.Ending(stored.ending, event=stored.terminal))
@@ -64,8 +66,14 @@ class RecoveryLog(ClaimLog):
     ) -> None:
         super().__init__(owner, spec, parent)
         self._probation = probation
-        self._journal = Journal(owner.salt, stored)
-        self._progress = self._journal.progress
+        self.stored_run = stored
+        self.salt = owner.salt if stored is None else stored.start.salt
+        if stored is not None:
+            self._journal = Journal(stored.progress, stored.taken.base)
+            for id in stored.orphaned_questions:
+                self._journal.add(0, Closed(id))
+            if stored.progress.has_asked:
+                owner.note_question()
         self._parts: RunParts | None = None
         #: The unfinished children of an earlier attempt, until they are repeated.
         self._children = {} if stored is None else stored.children
@@ -82,8 +90,11 @@ class RecoveryLog(ClaimLog):
 
     def hooks_for(self, binding: Binding, parts: RunParts) -> RecoveryHooks:
         self._parts = parts
-        callbacks = RunCallbacks(self._before_rerun, self._on_exit, self._find_child)
-        return RecoveryHooks(binding.agent.id, parts, self._journal, callbacks)
+        return RecoveryHooks(binding.agent.id, parts, self)
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._owner.ledger
 
     def _loss(self) -> Exception:
         return ClaimLostError("Another plane has taken the run over.")
@@ -95,39 +106,24 @@ class RecoveryLog(ClaimLog):
         return self._progress.strikes if self._state.is_open else 0
 
     async def note_trial(self, trial: Trial | None) -> None:
-        if self.strikes and self._parts is not None and (writer := self._parts.writer) is not None:
+        if self.strikes:
             self._progress.note_trial(trial, self.claim[1])
-            mark = self._journal.mark(self._state.seq)
-            writer.write_soon()
-            await writer.wait_until(lambda: self._journal.stored_marks >= mark or not self._state.is_open)
+            await self.stored(self.note(None))
 
-    async def _before_rerun(self) -> None:
+    async def before_rerun(self) -> None:
         if self._is_suspect:
             await self._probation.wait_for_turn(self)
             self._is_suspect = False
+        if self._parts is not None:
+            await self._parts.awake()
 
-    def _on_exit(self, is_own_doing: bool) -> None:
+    def on_exit(self, is_own_doing: bool) -> None:
         if is_own_doing:
             self._progress.note_exit(self.claim[1])
         (self._root or self)._stop("plane-closed")
         self._stop("plane-closed")
 
     # Writing
-
-    @property
-    def has_unsaved_progress(self) -> bool:
-        return bool(self._journal.marks)
-
-    def mark_progress(self) -> None:
-        self._journal.mark(self._state.seq)
-
-    async def write(self, events: list[StoredEvent], through: int | None, retry: Retry) -> Exception | None:
-        marks = self._journal.apply_marks(through)
-        if self._progress.deadline is None and self._state.deadline < math.inf:
-            self._progress.set_deadline(records.wall_clock() + self._state.deadline - self._owner.env.clock())
-        if (error := await self._write(events, through, retry)) is None:
-            self._journal.confirm(marks)
-        return error
 
     async def write_end(self, event: StoredEvent, after_failure: bool, retry: Retry) -> Exception | None:
         while self._children:  # they will never be repeated now
@@ -142,8 +138,8 @@ class RecoveryLog(ClaimLog):
 
     # Child runs
 
-    async def _find_child(
-        self, start: Prepared, ids: ChildIds, is_rerun: bool, caller: Caller, new_spec: NewSpec
+    async def find_child(
+        self, start: Prepared, ids: ChildIds, may_exist: bool, caller: Caller, new_spec: NewSpec
     ) -> LiveRun | Outcome:
         """The same child as in an earlier attempt if that one still serves, and otherwise a new one."""
         owner, env = self._owner, self._owner.env
@@ -151,11 +147,10 @@ class RecoveryLog(ClaimLog):
             context_id, run_id = next(ids)
             key = StoreKey(self._spec.key.namespace, context_id)
             if unfinished := self._children.pop((key, run_id), None):
-                charge_ancestors(caller, unfinished.progress.whole_usage)
                 if self._still_serves(start, unfinished.ending):
                     return restore(owner, self._probation, unfinished, self, caller)
                 owner.end_taken(unfinished.taken, _GIVEN_UP)
-            elif is_rerun and (history := await env.store.read_run(key, run_id)):
+            elif may_exist and (history := await env.store.read_run(key, run_id)):
                 if history[-1].name in RUN_END_NAMES:  # or else it is an orphan whose end is on its way
                     outcome = env.routes.stored_outcome(history)
                     charge_ancestors(caller, outcome.end.usage)
@@ -171,4 +166,4 @@ class RecoveryLog(ClaimLog):
             return start[0].durable
         if isinstance(end, RunCompleted) and (spec := self._owner.env.routes.specs.get(end.event or "")):
             return not spec.transient
-        return not isinstance(end, RunCancelled) or end.reason != "caller-cancelled"
+        return not was_given_up(end)

@@ -52,6 +52,9 @@ class Owner:
         self.channels = next(iter(env.routes.lifecycle.values())).channels
         #: Set when there are writes to make or runs to take, and when a turn may have come or a run been cancelled.
         self.has_work, self.has_news = Wakeup(), Wakeup()
+        self.has_handed_over = False
+        #: Whether any run of this plane has asked a question. Until then it does not look for answers.
+        self.has_questions = False
         self._ends: dict[Claim, PendingEnd] = {}
         self._releases: set[Claim] = set()
         #: The jobs whose last try failed, and was logged.
@@ -67,8 +70,17 @@ class Owner:
         self._ends[end.entry.claim] = end
 
     def release_later(self, claim: Claim) -> None:
-        if not self.table.is_closing:  # a closing plane lets go of all its runs at once
+        if not self.has_handed_over:
             self._releases.add(claim)
+            self.has_work.set()
+
+    def note_question(self) -> None:
+        self.has_questions = True
+
+    def note_hand_over(self) -> None:
+        """The plane is letting go of all its runs at once."""
+        self.has_handed_over = True
+        self._releases.clear()
 
     def end_taken(self, taken: TakenRun, unless_decided: RunEnd) -> None:
         """End a run that this plane has taken and will not go on with, and all its descendants."""
@@ -81,11 +93,18 @@ class Owner:
         if record.has_events:
             end = run.decided_end(self.env.routes) or unless_decided
             yields = end is unless_decided and not isinstance(end, RunCancelled)
-            end = msgspec.structs.replace(end, usage=run.progress.whole_usage)
+            end = msgspec.structs.replace(end, usage=run.usage)
             route, draft = self.env.prepare_lifecycle(end)
             event = run.end_event(route.name, draft[1], run.channels or route.channels)
             summary = summary_of_end(end, None, run.progress.own_usage, run.cause(end))
-        entry = Entry(record.claim, record.run_id, None, summary=summary, unless_cancelled=yields)
+        entry = Entry(
+            record.claim,
+            record.run_id,
+            None,
+            summary=summary,
+            unless_cancelled=yields,
+            closes_all=run.progress.has_asked,
+        )
         return PendingEnd(record.key, entry, event, is_ours=record.network == self.network, taken=run)
 
     async def write_pending(self) -> None:

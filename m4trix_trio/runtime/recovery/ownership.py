@@ -47,7 +47,6 @@ class Ownership:
         self._background = trio.CancelScope(shield=True)
         #: Set once the runs that had no owner when the plane opened are taken.
         self._caught_up = trio.Event()
-        self._has_handed_over = False
         #: The logs of the waiting runs that have been reported as held up.
         self._held_up: WeakSet[object] = WeakSet()
         table.notify(self._owner.has_news.set, self._hand_over)
@@ -82,6 +81,10 @@ class Ownership:
 
     # What handles and new runs ask
 
+    def note_answer(self) -> None:
+        self._owner.has_news.set()
+        self._owner.has_work.set()
+
     async def prospect(self, key: StoreKey, run_id: str) -> Prospect | None:
         if self._table.is_closing or (standing := await self._ledger.standing(key, run_id)) is None:
             return None
@@ -102,7 +105,7 @@ class Ownership:
     async def clear_dead_from_line(self, key: StoreKey) -> bool:
         try:
             first = (await self._owner.in_time(self._ledger.firsts_in_line([key]))).get(key)
-            return first is None or await self._attend(first)
+            return first is None or (_needs_attention(first) and await self._attend(first))
         except Exception as error:  # the store's last answer stands, which is that the context is busy
             self._owner.env.log.error("The plane could not check the owner of a busy context's run.", error)
             return False
@@ -139,6 +142,8 @@ class Ownership:
             await owner.has_news.wait(poll / POLLS_IN_LINE if table.has_lines else poll)
             if not table.is_empty:
                 await owner.attempt("look for cancellations", self._deliver_cancellations)
+            if not table.is_empty and owner.has_questions:
+                await owner.attempt("look for answers", self._deliver_answers)
             if table.has_lines:
                 await owner.attempt("look whose turn it is", self._give_turns)
 
@@ -147,6 +152,11 @@ class Ownership:
             run = self._table.find_live(key, run_id) or self._table.find_waiting(key, run_id)
             if run is not None and run.spec.token == token:
                 run.cancel(reason)
+
+    async def _deliver_answers(self) -> None:
+        for key, run_id, token, answer in await self._owner.in_time(self._ledger.answers(self._owner.id)):
+            if (run := self._table.find_live(key, run_id)) is not None and run.spec.token == token:
+                run.accept_answer(answer)
 
     async def _give_turns(self) -> None:
         """G25: the store says who is first in each line that no run of this plane is holding up."""
@@ -159,7 +169,7 @@ class Ownership:
             if (first := firsts.get(key)) is None:  # its claim is gone, with its context or its plane's lease
                 self._rejoin(waiter)
             elif first.owner != self._owner.id:
-                if await self._takeover.take_if_abandoned(first):
+                if _needs_attention(first) and await self._takeover.take_if_abandoned(first):
                     self._owner.has_news.set()
                 else:
                     self._report_if_held_up(waiter, first)
@@ -193,9 +203,9 @@ class Ownership:
         Families that have a write in flight, or that must end here, are stopped first, so that nothing is lost.
         """
         runs = {run: run.claim for run in self._table.live_runs() if isinstance(run.claim, RecoveryLog)}
-        if self._has_handed_over or not runs:
+        if self._owner.has_handed_over or not runs:
             return
-        self._has_handed_over = True
+        self._owner.note_hand_over()
         busy = {log.family for run, log in runs.items() if not run.can_leave_at_once}
         others = [run for run in self._table.live_runs() if run not in runs or runs[run].family in busy]
         self._table.stop(self._table.waiting_runs() + others, reason)
@@ -207,6 +217,11 @@ class Ownership:
         owner, keep = self._owner, [*ending, *self._owner.unended, *map(_token, self._table.waiting_runs())]
         with trio.move_on_after(HAND_OVER_SECONDS):
             await owner.attempt("hand over its runs", lambda: self._ledger.hand_over(owner.id, owner.network, keep))
+
+
+def _needs_attention(first: Standing) -> bool:
+    """A run that is asleep keeps its turn, and is not loaded because others are waiting."""
+    return first.is_due or first.is_cancelled or not first.is_recoverable
 
 
 def _token(run: LiveRun) -> str:

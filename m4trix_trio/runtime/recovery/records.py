@@ -1,7 +1,6 @@
 """What is stored of a run beside its history. Changing these shapes changes the stores' format."""
 
 import math
-import zlib
 from collections.abc import Iterable
 from time import time
 from typing import Any, Literal
@@ -9,6 +8,7 @@ from typing import Any, Literal
 import attrs
 import msgspec
 
+from ...agents.scopes import Kind, State
 from ...core.codec import MAX_EVENT_BYTES, Codec
 from ...core.errors import ArgumentError, EventValidationError
 from ...core.limits import Limits
@@ -16,7 +16,6 @@ from ...core.principal import Principal
 from ...core.usage import Usage
 from ...wiring.setup import Binding
 
-CHECKED_REPORTS = 100
 #: After this many deaths in a row a run is a suspect, and after that many it fails if it is known to be at fault.
 SUSPECT_STRIKES, MAX_STRIKES = 2, 3
 
@@ -24,7 +23,7 @@ SUSPECT_STRIKES, MAX_STRIKES = 2, 3
 Trial = Literal["newest", "alone", "exited"]
 
 _CLAIMS = Codec(dict[str, Any], "claims")
-_EMPTY = msgspec.Raw(b"{}")
+_EMPTY, NULL = msgspec.Raw(b"{}"), msgspec.Raw(b"null")
 
 
 class _Record(msgspec.Struct, rename="camel", omit_defaults=True):
@@ -43,6 +42,7 @@ class StartRecord(_Record, gc=False):
     #: Where its run-end event goes.
     channels: tuple[str, ...] = ()
     parent: str | None = None
+    takes_turns: bool = False
     #: An `AgentWiring` for each agent's id.
     wiring: msgspec.Raw = _EMPTY
     #: By name, with null for no limit.
@@ -55,39 +55,39 @@ class StartRecord(_Record, gc=False):
 
 
 class Unfinished(_Record):
-    """An invocation that has something to remember until it finishes."""
+    """An invocation that has been interrupted."""
 
     trigger: int
     attempt: int = 1
-    #: By place, the stored emits whose number in their attempt is not one more than that of the one before.
-    jumps: dict[int, int] = {}
-    #: A checksum of each usage report that has counted, with its number in its attempt.
-    reports: set[int] = set()
-    #: What its children have used. Those of a later attempt count only for what they use beyond this.
-    children: Usage | None = None
-    #: The highest number of a report.
+    #: How many usage reports format version 2 stored for it.
     reported: int = 0
 
     def next_attempt(self) -> int:
         self.attempt += 1
         return self.attempt
 
-    def note_report(self, number: int, usage: Usage) -> bool:
-        """Return whether it is new. Every write repeats the checksums, so later reports are known by number alone."""
-        if number > CHECKED_REPORTS:
-            is_new = number > self.reported
-        else:
-            is_new = (checksum := zlib.crc32(encode((number, usage)))) not in self.reports
-            self.reports.add(checksum)
-        self.reported = max(self.reported, number)
-        return is_new
 
-    def note_children(self, usage: Usage, in_this_rerun: Usage | None) -> Usage:
-        """Return the part of a child's usage that earlier attempts have not counted."""
-        if in_this_rerun is not None and self.children is not None:
-            usage = in_this_rerun.beyond(self.children)
-        self.children = usage.merged(self.children)
-        return usage
+class EffectRecord(_Record):
+    """A line of a run's effect log: the beginning of an effect, or with a `state` its end."""
+
+    #: The invocation: its agent, and the place of its trigger.
+    agent: str
+    trigger: int
+    kind: Kind
+    scope: str = ""
+    key: str = ""
+    #: The place of the event that it published, which has its name and its input.
+    event: int = 0
+    #: The place of the run's last event by then, and the time in seconds since the epoch.
+    after: int = 0
+    at: float = 0.0
+    name: str = ""
+    input: msgspec.Raw = NULL
+    number: int = 0
+    deadline: float | None = None
+    is_twin: bool = False
+    state: State | None = None
+    value: msgspec.Raw = NULL
 
 
 class Progress(_Record):
@@ -96,11 +96,15 @@ class Progress(_Record):
     #: For each agent, the place of the last event that it has finished with.
     done: dict[str, int] = {}
     underway: dict[str, Unfinished] = {}
-    #: Less what the children of unfinished invocations have used.
+    #: Until the run has its ending, this leaves out its unfinished children.
     usage: Usage | None = None
     own_usage: Usage | None = None
-    #: When `max_duration` runs out, in seconds since the epoch.
+    #: When `max_duration` runs out, in seconds since the epoch. While the run waits, how much is left instead.
     deadline: float | None = None
+    time_left: float | None = None
+    is_waiting: bool = False
+    holds_turn: bool = True
+    has_asked: bool = False
     #: The name and the payload of the run-end event, once that is decided.
     ending: tuple[str, msgspec.Raw] | None = None
     cause: str | None = None
@@ -110,22 +114,28 @@ class Progress(_Record):
     #: With the fencing token of the owner that tried it.
     trial: tuple[Trial, int] | None = None
 
-    @property
-    def whole_usage(self) -> Usage | None:
-        total = self.usage
-        for each in self.underway.values():
-            total = each.children.merged(total) if each.children else total
-        return total
+    def spend(self, usage: Usage, *, is_own: bool) -> None:
+        if self.ending is None:
+            self.usage = usage.merged(self.usage)
+            self.own_usage = usage.merged(self.own_usage) if is_own else self.own_usage
 
-    def spend(self, usage: Usage) -> None:
-        self.usage = usage.merged(self.usage)
-
-    def end(self, name: str, payload: bytes, usage: Usage | None, cause: str | None) -> None:
-        self.ending, self.usage, self.cause = (name, msgspec.Raw(payload)), usage, cause
+    def end(self, name: str, payload: bytes, usages: tuple[Usage | None, Usage | None], cause: str | None) -> None:
+        self.ending, (self.usage, self.own_usage), self.cause = (name, msgspec.Raw(payload)), usages, cause
         self.underway.clear()
 
-    def set_deadline(self, deadline: float | None) -> None:
-        self.deadline = deadline
+    def note_time_left(self, seconds: float) -> None:
+        is_limited = seconds < math.inf
+        self.time_left = seconds if is_limited and self.is_waiting else None
+        self.deadline = wall_clock() + seconds if is_limited and not self.is_waiting else None
+
+    def rest(self, is_waiting: bool, holds_turn: bool, time_left: float) -> None:
+        self.is_waiting, self.holds_turn = is_waiting, holds_turn
+        self.note_time_left(time_left)
+        if is_waiting:
+            self.strikes, self.trial = 0, None
+
+    def note_question(self) -> None:
+        self.has_asked = True
 
     def note_trial(self, trial: Trial | None, fence: int) -> None:
         self.trial = None if trial is None else (trial, fence)
@@ -142,20 +152,12 @@ class Progress(_Record):
 
     def begun(self, agent_id: str, trigger: int) -> Unfinished:
         if (found := self.underway.get(agent_id)) is None or found.trigger != trigger:
-            self._settle(agent_id)
             found = self.underway[agent_id] = Unfinished(trigger)
         return found
 
     def finish(self, agent_id: str, trigger: int) -> None:
         self.done[agent_id] = trigger
-        self._settle(agent_id)
-
-    def _settle(self, agent_id: str) -> None:
-        if (over := self.underway.pop(agent_id, None)) is None:
-            return
-        if over.children is not None:
-            self.spend(over.children)
-        if over.attempt > 1 and all(each.attempt == 1 for each in self.underway.values()):
+        if self.underway.pop(agent_id, None) is not None and not self.underway:
             self.strikes, self.trial = 0, None  # all that was interrupted has now got through
 
 

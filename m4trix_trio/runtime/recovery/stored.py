@@ -9,20 +9,23 @@ from typing import Any
 
 import msgspec
 
-from ...core.codec import canonical_json
 from ...core.envelope import PLACES_PER_OWNER, Envelope, Meta, StoredEvent, now_ms, place_of, token_of
 from ...core.errors import M4trixError
 from ...core.events import RESERVED_PREFIX
 from ...core.lifecycle import RunCancelled, RunEnd, RunFailed
 from ...core.principal import Principal
+from ...core.usage import Usage
 from ...folds.checkpoints import is_fold_checkpoint
-from ...stores.ledger import Record
+from ...stores.ledger import Log, Record
+from ...stores.questions import is_childs_question, is_question_id
 from ...wiring.routes import Routes
 from ...wiring.setup import Binding
 from ..run.hooks import Restored
+from ..run.questions import StoredQuestions
 from ..run.replies import Exchange
 from . import records
-from .records import AgentWiring, Progress, StartRecord, Trial
+from .past import Rerun
+from .records import AgentWiring, EffectRecord, Progress, StartRecord, Trial
 
 
 class IncompatibleRunError(M4trixError):
@@ -38,28 +41,6 @@ def check_wiring(described: msgspec.Raw, present: dict[str, AgentWiring]) -> Non
             raise IncompatibleRunError(f'agent "{id}" no longer subscribes to "{min(lost)}"')
         if now.events and (lost := set(before.events or ["every event"]) - set(now.events)):
             raise IncompatibleRunError(f'agent "{id}" no longer listens to "{min(lost)}"')
-
-
-class Rerun:
-    """What an invocation that runs again finds of its earlier attempts. Durable emits are numbered from 0 in each."""
-
-    def __init__(self, attempt: int, checkpoints: Counter[str]) -> None:
-        self.attempt = attempt
-        #: How many checkpoints of each name are stored, and have not been repeated.
-        self.checkpoints = checkpoints
-        #: The stored emits by number, name, payload and whether it is a request; and each request's correlation id.
-        self.stored: dict[tuple[int, str, bytes, bool], str | None] = {}
-        #: The number that the next emit to be stored is taken to have, unless its record says otherwise.
-        self.expected = 0
-        self._emits = 0
-
-    def next_number(self) -> tuple[int, bool]:
-        """The number of this attempt's next emit, and whether that is the one expected."""
-        self._emits += 1
-        return self._emits - 1, self._emits - 1 == self.expected
-
-    def note_stored(self, number: int) -> None:
-        self.expected = number + 1
 
 
 class TakenRun:
@@ -78,6 +59,16 @@ class TakenRun:
         except msgspec.DecodeError as error:
             self.start, self.progress, self.damage = StartRecord(), Progress(), error
         self.channels = self.start.channels
+
+    @property
+    def usage(self) -> Usage | None:
+        """With that of its unfinished descendants."""
+        total, pending = None, [self]
+        while pending:
+            progress = (run := pending.pop()).progress
+            total = total if progress.usage is None else progress.usage.merged(total)
+            pending += run.children if progress.ending is None else ()
+        return total
 
     def adopt(self, child: TakenRun) -> None:
         self.children.append(child)
@@ -111,13 +102,16 @@ class TakenRun:
 class StoredRun:
     """A taken run with its history, ready to go on."""
 
-    def __init__(
-        self, taken: TakenRun, history: Sequence[bytes | str], children: Sequence[StoredRun], routes: Routes
-    ) -> None:
+    def __init__(self, taken: TakenRun, log: Log, children: Sequence[StoredRun], routes: Routes) -> None:
         if taken.damage is not None:
             raise taken.damage
         self.taken, self.record, self.start, self.progress = taken, taken.record, taken.start, taken.progress
-        self.events = [_in_parts(StoredEvent.from_json(event)) for event in history]
+        self.events = [_in_parts(StoredEvent.from_json(event)) for event in log.events]
+        #: Whether the release with format version 2 began it, and so stored no effects.
+        self.is_format_2 = not self.start.channels
+        #: The questions of invocations that will not run again.
+        self.orphaned_questions: list[str] = []
+        self._questions = StoredQuestions(False, False, {}, log.answers, set())
         self.limits = records.read_limits(self.start.limits)
         id = self.record.key.principal_id
         self.principal = None if id is None else Principal(id, msgspec.json.decode(self.start.claims))
@@ -129,20 +123,30 @@ class StoredRun:
         self.ending = taken.decided_end(routes)
         #: How the last owner tried it, if it was a suspect.
         self.trial: Trial | None = None
-        self._find_remaining_work(routes)
+        self._find_remaining_work(routes, log.effects)
 
     def restored(self) -> Restored:
         first, last, progress = self.events[0].name, self.events[-1].name, self.progress
         counted = sum(not event.name.startswith(RESERVED_PREFIX) for event in self.events)
         deadline = progress.deadline or self.start.deadline
-        time_left = math.inf if deadline is None else deadline - records.wall_clock()
-        usages = progress.whole_usage, progress.own_usage
-        return Restored(first, last, self.taken.base, counted, *usages, time_left, self.queues, self.requests)
+        left = math.inf if deadline is None else deadline - records.wall_clock()
+        if progress.is_waiting:
+            left = math.inf if progress.time_left is None else progress.time_left
+        questions = self._questions._replace(was_waiting=progress.is_waiting, needs_turn=not progress.holds_turn)
+        counts = self.taken.base, counted, self.taken.usage, progress.own_usage
+        return Restored(first, last, *counts, left, self.queues, self.requests, questions if any(questions) else None)
 
-    def _find_remaining_work(self, routes: Routes) -> None:
+    def forget_history(self) -> None:
+        """The run has what it needs of it."""
+        self.events, self.queues = [], {}
+
+    def _find_remaining_work(self, routes: Routes, effects: Sequence[tuple[int, bytes | str]]) -> None:
         published: Exchange = []
         for event in self.events:
             if is_fold_checkpoint(event):
+                continue
+            if is_childs_question(event):
+                self._questions.copied.add(event.stamp.correlation_id or "")
                 continue
             try:
                 envelope = routes.decode(event)
@@ -160,35 +164,56 @@ class StoredRun:
         if (ending := self.ending) is not None:
             self.queues.clear()
             self.terminal = last if getattr(ending, "event", None) == (last := published[-1][1]).name else None
-        self.trial = self.progress.take_over(self.record.deaths, self.record.claim[1], was_at_work=bool(self.queues))
+        self.trial = self.progress.take_over(
+            self.record.deaths, self.record.claim[1], was_at_work=bool(self.queues) and not self.progress.is_waiting
+        )
+        if self.progress.has_asked:
+            self._find_answers(published)
         if self.queues:
-            self._prepare_reruns(published)
+            self._prepare_reruns(published, effects)
 
-    def _prepare_reruns(self, published: Exchange) -> None:
-        emits: dict[tuple[str | None, int], list[Envelope[Any]]] = {}
+    def _find_answers(self, published: Exchange) -> None:
+        """A question is the first event with its id, and its answer is the only one that no agent emitted."""
+        stored, asked, answers = {each.seq for _, each in published}, set(), {}
+        for _, each in published:
+            if (id := each.stamp.correlation_id) is None or not is_question_id(id):
+                continue
+            if each.stamp.agent_id is None:
+                answers[id] = each
+            elif id not in asked and place_of(each.stamp.causation_id or "") not in stored:
+                self.orphaned_questions.append(id)
+            asked.add(id)
+        self._questions = self._questions._replace(answers=answers)
+
+    def _prepare_reruns(self, published: Exchange, effects: Sequence[tuple[int, bytes | str]]) -> None:
+        emits: dict[tuple[str | None, int], dict[int, Envelope[Any]]] = {}
         exchanges: dict[str | None, Exchange] = {}
         for route, each in published:
             exchanges.setdefault(each.stamp.correlation_id, []).append((route, each))
             if not each.name.startswith(RESERVED_PREFIX):
-                emits.setdefault((each.stamp.agent_id, place_of(each.stamp.causation_id or "")), []).append(each)
-        checkpoints = list(filter(is_fold_checkpoint, self.events))
+                emits.setdefault((each.stamp.agent_id, place_of(each.stamp.causation_id or "")), {})[each.seq] = each
+        recorded: dict[tuple[str, int], list[tuple[int, EffectRecord]]] = {}
+        for position, body in effects:
+            record = _decode_effect(body)
+            recorded.setdefault((record.agent, record.trigger), []).append((position, record))
         for binding, queue in self.queues.items():
-            id = binding.agent.id
             # If the agent now hears more, the event that it had in hand need not be the first.
-            for trigger in (each for each in queue if each is queue[0] or (id, each.seq) in emits):
-                unfinished, cause = self.progress.begun(id, trigger.seq), (id, trigger.event_id)
-                own = Counter(
-                    each.name for each in checkpoints if (each.stamp.agent_id, each.stamp.causation_id) == cause
-                )
-                rerun = self.reruns[id, trigger.seq] = Rerun(unfinished.next_attempt(), own)
-                for emit in emits.get((id, trigger.seq), ()):
-                    number, asked = unfinished.jumps.get(emit.seq, rerun.expected), emit.stamp.correlation_id
-                    is_request = asked != trigger.stamp.correlation_id
-                    key = number, emit.name, canonical_json(emit.payload, emit.data), is_request
-                    rerun.stored[key] = asked if is_request else None
-                    rerun.note_stored(number)
-                    if is_request and asked is not None:
-                        self.requests[asked] = exchanges[asked]
+            for trigger in queue:
+                name = binding.agent.id, trigger.seq
+                if trigger is queue[0] or name in emits or name in recorded:
+                    unfinished = self.progress.begun(*name)
+                    rerun = Rerun(unfinished.next_attempt(), trigger, recorded.get(name, ()), emits.get(name, {}))
+                    self.reruns[name] = rerun
+                    self.requests |= {id: exchanges[id] for id in rerun.requests.values()}
+                    if self.is_format_2:
+                        rerun.note_format_2(unfinished.reported, self._checkpoints_of(name[0], trigger.event_id))
+
+    def _checkpoints_of(self, agent_id: str, trigger_id: str) -> Counter[str]:
+        own = (each for each in self.events if (each.stamp.agent_id, each.stamp.causation_id) == (agent_id, trigger_id))
+        return Counter(each.name for each in own if is_fold_checkpoint(each))
+
+
+_decode_effect = msgspec.json.Decoder(EffectRecord).decode
 
 
 def _in_parts(event: StoredEvent) -> StoredEvent:

@@ -6,12 +6,13 @@ import trio
 
 from ...core.lifecycle import RunCancelled
 from ...core.scheduling import Pacer
-from ...stores.ledger import NOBODY, Record, Standing
+from ...stores.ledger import NOBODY, Log, Record, Standing
 from ..run import endings
 from .lease import Lease
 from .log import restore
 from .owner import Owner
 from .probation import Probation
+from .records import wall_clock
 from .stored import IncompatibleRunError, StoredRun, TakenRun, check_wiring
 
 FAMILIES_AT_ONCE = 200
@@ -45,7 +46,9 @@ class Takeover:
         while not self._table.is_closing:
             async with self._taking:
                 page = await owner.in_time(
-                    self._ledger.available(owner.id, owner.network, self._recovers, FAMILIES_AT_ONCE)
+                    self._ledger.available(
+                        owner.id, owner.network, self._recovers, FAMILIES_AT_ONCE, round(wall_clock() * 1000)
+                    )
                 )
                 if not (page := [*self._unsure, *page]) or not await self._take(page):
                     return
@@ -70,7 +73,7 @@ class Takeover:
         self._unsure.update(page)
         records = await owner.in_time(self._ledger.take(owner.id, set(page)))
         wanted = [each.claim[0] for each in records if self._can_recover(each) and each.cancel is None]
-        histories = await owner.in_time(self._ledger.histories(wanted), READ_TIMEOUTS) if wanted else {}
+        logs = await owner.in_time(self._ledger.logs(wanted), READ_TIMEOUTS) if wanted else {}
         families: dict[str, list[Record]] = {}
         for record in records:
             families.setdefault(record.family, []).append(record)
@@ -79,7 +82,7 @@ class Takeover:
         pacer = Pacer(owner.env.pacing_clock)
         for family, root in roots.items():
             if root is not None:
-                await self._go_on(root, histories)
+                await self._go_on(root, logs)
             self._unsure.discard(family)
             if pacer.due():
                 await pacer.pause()
@@ -110,13 +113,13 @@ class Takeover:
             self._owner.end_taken(run, end)
         return root
 
-    async def _go_on(self, root: TakenRun, histories: dict[str, list[bytes | str]]) -> None:
+    async def _go_on(self, root: TakenRun, logs: dict[str, Log]) -> None:
         owner, record = self._owner, root.record
-        if not self._can_recover(record) or not histories[record.claim[0]]:  # its context may have just been deleted
+        if not self._can_recover(record) or not logs[record.claim[0]].events:  # its context may have just been deleted
             owner.release_later(record.claim)
             return
         try:
-            stored = self._read(root, histories)
+            stored = self._read(root, logs)
         except Exception as error:
             await self._refuse(record, error)
             return
@@ -130,15 +133,15 @@ class Takeover:
             self._table.add(run := restore(owner, self.probation, stored))
             run.start_in(self._nursery)
 
-    def _read(self, root: TakenRun, histories: dict[str, list[bytes | str]]) -> StoredRun:
+    def _read(self, root: TakenRun, logs: dict[str, Log]) -> StoredRun:
         stored: dict[TakenRun, StoredRun] = {}
         for run in reversed(list(root.family())):  # children first
-            if history := histories[run.record.claim[0]]:
+            if (log := logs[run.record.claim[0]]).events:
                 if (wiring := bytes(run.start.wiring)) not in self._compatible_wirings:
                     check_wiring(run.start.wiring, self._owner.wiring)
                     self._compatible_wirings.add(wiring)
                 children = [stored[each] for each in run.children if each in stored]
-                stored[run] = StoredRun(run, history, children, self._owner.env.routes)
+                stored[run] = StoredRun(run, log, children, self._owner.env.routes)
         return stored[root]
 
     async def _refuse(self, record: Record, error: Exception) -> None:

@@ -14,7 +14,10 @@ synchronous, so a run has one order of events whatever the schedule. The numbers
     backpressure  publishers that wait for room in a mailbox
     deadlocks     finding a cycle of agents that wait for each other
     writer, logs  storing events before anyone sees them
-    replies, readers, children, concurrency, idle
+    replies, readers, concurrency, idle
+    calling, children   child runs
+    waiting, resting    a run whose agents are asleep, or waiting for an answer
+    questions           and their answers
     summary       what a run says of itself in the store's list of runs
     hooks         where claims and recovery plug in
 

@@ -4,6 +4,7 @@ A child runs in its caller's task, so whatever cancels the caller cancels the ch
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import msgspec
 
@@ -21,10 +22,12 @@ class Caller(msgspec.Struct, frozen=True, eq=False):
     run_id: str
     state: RunState
     trace: RunTrace | None
-    #: Counts a child's usage in the caller's run, and returns the part that had not been counted in an earlier attempt.
-    charge: Callable[[Usage], Usage]
+    #: Counts a child's usage in the caller's run.
+    charge: Callable[[Usage], None]
     #: Whether an invocation of this agent is waiting in the caller's run: for the child, or for any reply.
     is_waiting: Callable[[Binding], bool]
+    #: Gives the `Questions` of the caller's run.
+    questions: Callable[[], Any]
 
 
 def ancestors(caller: Caller | None) -> Iterator[Caller]:
@@ -35,7 +38,8 @@ def ancestors(caller: Caller | None) -> Iterator[Caller]:
 
 def charge_ancestors(caller: Caller | None, usage: Usage | None) -> None:
     for each in ancestors(caller):
-        usage = usage and each.charge(usage)
+        if usage is not None:
+            each.charge(usage)
 
 
 def cap_deadlock(binding: Binding, caller: Caller | None) -> ConcurrencyDeadlockError | None:

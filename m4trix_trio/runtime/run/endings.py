@@ -12,6 +12,7 @@ from ...core.errors import (
     ContextBusyError,
     ContextExpiredError,
     CrashLoopError,
+    DivergedError,
     DuplicateRunError,
     EmitValidationError,
     LimitName,
@@ -71,6 +72,14 @@ def left_error(run_id: str) -> RunHandedOverError:
 def crash_loop(times: int) -> Ending:
     message = f"Its process died {times} times in the middle of the same work, so it is not run again."
     return _public_failure(CrashLoopError(message), "crash-loop")
+
+
+def diverged(agent_id: str, how: str) -> Ending:
+    message = (
+        f'Agent "{agent_id}" was run again, and did not repeat its earlier attempt: {how}. '
+        "Put side effects, and whatever can vary, in ctx.step."
+    )
+    return _public_failure(DivergedError(message), "diverged", agent_id)
 
 
 def abandoned() -> Ending:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 import attrs
@@ -21,6 +21,7 @@ from ...observe.log import Log
 from ...observe.observer import Observer, RunTrace
 from ...stores import ContextHold, Store, StoreKey
 from ...stores.interface import hold_context
+from ...stores.questions import Answer, StoredQuestion
 from ...wiring.routes import Channels, Route, Routes
 from ...wiring.setup import Binding
 from .children import Caller
@@ -52,6 +53,23 @@ class RunList(Protocol):
 
     def count_dropped_event(self) -> None: ...
 
+    def give_up_turn(self, spec: "RunSpec") -> None: ...
+
+    async def regain_turn(self, spec: "RunSpec") -> None: ...
+
+
+class QuestionKeeper(Protocol):
+    """Where a run's open questions are listed: its claim, or on a store without claims its plane."""
+
+    def note_question(self, question: StoredQuestion, on_answer: Callable[[Answer], None]) -> None: ...
+
+    def note_closed(self, id: str) -> None: ...
+
+    def note_all_closed(self, ids: Collection[str]) -> None:
+        """The run has ended with these open."""
+
+    async def answer_of(self, id: str) -> Answer | None: ...
+
 
 @attrs.frozen(kw_only=True, eq=False)
 class RunEnvironment:
@@ -67,12 +85,14 @@ class RunEnvironment:
     resources: Resources
     subscribers: Subscribers
     runs: RunList
+    questions: QuestionKeeper
     observer: Observer | None
     log: Log
     continues_after_errors: bool
     max_event_bytes: float
     store_timeout: float
     end_grace: float
+    unload_after: float
     thread: int
     token: trio.lowlevel.TrioToken
     clock: Callable[[], float]
@@ -114,6 +134,8 @@ class RunSpec(msgspec.Struct, frozen=True, eq=False):
     depth: int = 0
     #: The invocation that waits for this run, if it is a child.
     caller: Caller | None = None
+    #: Whether it waits for its context's turn, as under any `on_busy` but "parallel".
+    takes_turns: bool = False
 
     @classmethod
     def new(

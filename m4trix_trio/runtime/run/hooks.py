@@ -6,18 +6,23 @@ from typing import Any, Protocol
 import msgspec
 
 from ...agents.agent import Logic
-from ...core.codec import Draft
+from ...agents.scopes import Effect, EffectLog, Scope
 from ...core.envelope import Envelope
+from ...core.errors import DivergedError
 from ...core.outcome import Outcome
 from ...core.usage import Usage
-from ...wiring.routes import Route
+from ...folds.fold import Fold
+from ...stores import History
 from ...wiring.setup import Binding
 from .children import Caller
-from .environment import Prepared, RunSpec
+from .environment import Prepared, QuestionKeeper, RunSpec
 from .logs import Retry, RunLog
-from .parts import ChildRun, RunParts
-from .replies import Exchange, Request
+from .parts import ChildRun, RunParts, UsageNotes
+from .questions import StoredQuestions
+from .replies import Exchange
+from .resting import RestNotes
 from .state import RunState
+from .writer import Writer
 
 
 class Restored(msgspec.Struct, frozen=True):
@@ -35,6 +40,7 @@ class Restored(msgspec.Struct, frozen=True):
     queues: Mapping[Binding, Sequence[Envelope[Any]]]
     #: The requests that those agents had made. The run adds to each exchange, until a hook takes it out.
     requests: Mapping[str | None, Exchange]
+    questions: StoredQuestions | None
 
 
 #: Makes a child's spec from its context id and run id.
@@ -44,27 +50,33 @@ FindChild = Callable[[Caller, NewSpec], Awaitable[ChildRun | Outcome]]
 
 
 class InvocationHooks(Protocol):
-    """Sees what one agent does in one run, and tells which of it repeats an earlier attempt."""
+    """Sees what one agent does in one recoverable run."""
 
-    @property
-    def attempt(self) -> int: ...
+    attempt: int
 
     def wrap(self, logic: Logic) -> Logic: ...
 
     def on_finished(self, trigger: Envelope[Any]) -> None: ...
 
-    def is_repeated_emit(self, route: Route, draft: Draft, request: Request | None) -> bool: ...
+    def can_run_again(self, trigger: Envelope[Any]) -> bool:
+        """An invocation whose trigger is transient cannot."""
 
-    def is_repeated_checkpoint(self, name: str) -> bool: ...
+    def new_effect_log(self, diverge: Callable[[str], DivergedError]) -> EffectLog | None: ...
 
-    def is_repeated_usage(self, usage: Usage) -> bool: ...
+    def take_exchange(self, request: int) -> tuple[str, Exchange]:
+        """The correlation id of the stored request at this place, and the events that have had it."""
 
-    def new_part_of_child_usage(self, usage: Usage) -> Usage: ...
+    def read_fold(
+        self, scope: Scope, fold: Fold[Any], now: Callable[[], Awaitable[tuple[Any, str]]]
+    ) -> Awaitable[tuple[Any, str]]:
+        """What the read gave in an earlier attempt, or else what `now` gives."""
 
-    def plan_child(self, start: Prepared, context_id: str | None) -> FindChild | None: ...
+    def repeatable(self, history: History, scope: Callable[[], Scope]) -> History: ...
+
+    def plan_child(self, effect: Effect, start: Prepared, context_id: str | None) -> FindChild: ...
 
 
-class RunClaim(RunLog, Protocol):
+class RunClaim(RunLog, QuestionKeeper, RestNotes, UsageNotes, Protocol):
     """The log of a run that other planes know of. It stores who owns the run, and its progress, beside its events."""
 
     #: Whether another plane can go on with the run.
@@ -74,7 +86,9 @@ class RunClaim(RunLog, Protocol):
     has_turn: bool
     has_stored_end: bool
 
-    def attach(self, state: RunState, stop: Callable[[str], None], lose: Callable[[Exception], None]) -> None:
+    def attach(
+        self, state: RunState, writer: Writer, stop: Callable[[str], None], lose: Callable[[Exception], None]
+    ) -> None:
         """The callbacks are the run's `hand_over_or_cancel` and `on_takeover`."""
 
     def for_child(self, spec: RunSpec) -> "RunClaim": ...
@@ -83,11 +97,14 @@ class RunClaim(RunLog, Protocol):
 
     async def join_line(self, on_busy: str, retry: Retry) -> Exception | None: ...
 
+    async def rejoin_line(self, retry: Retry) -> Exception | None:
+        """For a run that gave up its turn while it waited."""
+
     async def withdraw(self, retry: Retry) -> None:
         """Leave no trace of a run that never started."""
 
     def mark_progress(self) -> object:
-        """Make `has_unsaved_progress` true, so that the next write has the run's state as it is then."""
+        """Have the run's state written soon, even if no event is."""
 
     def close(self) -> None:
         """The run has finished."""

@@ -20,7 +20,7 @@ class IdleTimer:
     notes the new deadline, and its task, which exists only after the first idle moment, looks again when it wakes.
     """
 
-    __slots__ = ("_clock", "_deadline", "_on_timeout", "_seconds", "_spawn", "_watching", "work")
+    __slots__ = ("_clock", "_deadline", "_on_less_work", "_on_timeout", "_seconds", "_spawn", "_watching", "work")
 
     def __init__(
         self, seconds: float, clock: Callable[[], float], spawn: Spawn, on_timeout: Callable[[], None]
@@ -31,8 +31,13 @@ class IdleTimer:
         self._clock = clock
         self._spawn = spawn
         self._on_timeout = on_timeout
+        self._on_less_work: Callable[[], None] | None = None
         self._deadline = math.inf
         self._watching: trio.CancelScope | None = None
+
+    def report_less_work(self, callback: Callable[[], None]) -> None:
+        """Call this whenever a piece of work ends and others remain."""
+        self._on_less_work = callback
 
     def begin_work(self) -> None:
         self.work += 1
@@ -41,6 +46,8 @@ class IdleTimer:
         self.work -= 1
         if not self.work:
             self.restart()
+        elif self._on_less_work is not None:
+            self._on_less_work()
 
     def restart(self) -> None:
         if not self.work and self._seconds < math.inf:
@@ -52,6 +59,7 @@ class IdleTimer:
     def close(self) -> None:
         """It lets go of its callbacks too, so that it is in no reference cycle with its owner."""
         self._seconds, self._spawn, self._on_timeout = math.inf, _nothing, _nothing
+        self._on_less_work = None
         if self._watching is not None:
             self._watching.cancel()
 

@@ -2,46 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Mapping
+import math
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal, cast
 
 import trio
+from trio.lowlevel import Task
 
 from ...agents.agent import Agent, Logic
 from ...agents.context import Context
 from ...agents.host import Expectation, Memo, PlannedChild
+from ...agents.question import Question
 from ...agents.resources import Resources
-from ...core import checks
-from ...core.codec import Draft
+from ...agents.scopes import Effect, Scope, invocation_key
+from ...core.codec import Draft, canonical_json, to_json
 from ...core.envelope import Envelope, Meta, StoredEvent
-from ...core.errors import EmitValidationError, RunEndedError
+from ...core.errors import DivergedError, EmitValidationError, ReplyTimeoutError, RunEndedError, RunHandedOverError
+from ...core.events import EventSpec
 from ...core.hosting import explain_asyncio_error
 from ...core.lifecycle import AgentError
-from ...core.limits import Limits
-from ...core.outcome import Outcome
 from ...core.principal import Principal
 from ...core.scheduling import Pacer
 from ...core.usage import Usage, read_report
 from ...folds.fold import Fold
 from ...observe.observer import RunTrace
 from ...stores import History
+from ...stores.questions import is_childs_question
 from ...wiring.routes import Route
-from ...wiring.setup import MAIN, Binding
+from ...wiring.setup import Binding
 from . import endings
-from .children import Caller, cap_deadlock, charge_ancestors
+from .calling import ChildCalls, Invoker
+from .children import cap_deadlock, charge_ancestors
 from .deadlocks import AgentNode
-from .environment import Prepared, RunSpec
-from .hooks import FindChild, InvocationHooks
-from .parts import ChildRun, RunParts
+from .hooks import InvocationHooks
+from .parts import RunParts
+from .questions import question_id
+from .state import Phase
+from .waiting import Work
 
 
 class InvocationHost:
-    __slots__ = ("_admit", "_children", "_hooks", "_ignored_emit", "_invalid_emit", "_logic", "_parts", "_stamp",
-                 "_trigger", "active", "agent", "binding", "closed", "is_spared", "max_event_bytes", "memo", "outlets",
-                 "pacer", "thread")  # fmt: skip
+    __slots__ = ("_admit", "_children", "_has_raised", "_hooks", "_ignored_emit", "_invalid_emit", "_logic", "_parts",
+                 "_scope", "_stamp", "_task", "_trigger", "active", "agent", "binding", "closed", "is_spared",
+                 "max_event_bytes", "memo", "outlets", "pacer", "thread")  # fmt: skip
 
     _trigger: Envelope[Any]
+    _task: Task
 
     def __init__(self, binding: Binding, parts: RunParts, hooks: InvocationHooks | None) -> None:
         env = parts.env
@@ -64,13 +72,19 @@ class InvocationHost:
         self._invalid_emit: EmitValidationError | None = None
         #: The name of a durable event that was emitted after the run's end, and so will never be stored.
         self._ignored_emit: str | None = None
-        self._children: dict[ChildRun, None] | None = None
+        self._children: ChildCalls | None = None
+        #: That of the invocation in progress, once something has needed it.
+        self._scope: Scope | None = None
+        self._has_raised = False
         # Tracing, recovery and a cap each wrap the agent's function, so an agent with none of them pays nothing.
         logic = self.agent.logic if parts.trace is None else self._traced
         logic = logic if hooks is None else hooks.wrap(logic)
         self._logic: Logic = partial(self._with_permit, logic) if binding in env.caps else logic
 
     # What the mailbox calls
+
+    def serve_in(self, task: Task) -> None:
+        self._task = task
 
     def invoke(self, envelope: Envelope[Any]) -> Awaitable[object]:
         self._trigger, self._stamp, own = envelope, None, self.agent.trigger_types
@@ -82,6 +96,7 @@ class InvocationHost:
 
     def handle_error(self, error: BaseException) -> None:
         """An `Exception` is the agent's failure (G17). Anything else, such as a cancellation, is raised again."""
+        self._has_raised = self._hooks is not None or self._scope is not None
         if isinstance(error, Exception):
             self._report(error)
         elif isinstance(error, BaseExceptionGroup) and (parts := error.split(Exception))[0] is not None:
@@ -91,6 +106,8 @@ class InvocationHost:
             raise error
 
     def end_invocation(self) -> None:
+        if self._scope is not None or self._hooks is not None:
+            self._close_scope()
         self.active = None
         if self._invalid_emit is not None:
             self._report(self._invalid_emit)
@@ -101,6 +118,13 @@ class InvocationHost:
     def close(self, spare: bool) -> None:
         self.closed, self.is_spared = True, spare
 
+    def _close_scope(self) -> None:
+        """A rerun that has had no effect may still have to answer for those of an earlier attempt."""
+        if self._scope is not None or self.attempt > 1:
+            with suppress(DivergedError):  # which has failed the run
+                self._own_scope().close(has_returned=not self._has_raised)
+        self._scope, self._has_raised = None, False
+
     def _report(self, error: Exception) -> None:
         parts, agent_id, error = self._parts, self.agent.id, explain_asyncio_error(error)
         invalid_emit, self._invalid_emit = self._invalid_emit, None
@@ -109,7 +133,7 @@ class InvocationHost:
             if not _comes_from(error, invalid_emit):
                 self.log(f'agent "{agent_id}" failed after its invalid emit', error)
         elif self.closed:
-            if not _comes_from(error, parts.state.error):
+            if not _comes_from(error, parts.state.error) and not isinstance(error, RunHandedOverError):
                 self.log(f'agent "{agent_id}" failed after the run had ended', error)
         elif not parts.env.continues_after_errors:
             parts.end(endings.agent_error(error, agent_id), None)
@@ -146,7 +170,7 @@ class InvocationHost:
     def emit(self, route: Route, draft: Draft) -> None:
         if self._stamp is None:
             self._stamp = self._new_stamp(self._trigger.stamp.correlation_id, route)
-        if self._hooks is None or not self._hooks.is_repeated_emit(route, draft, None):
+        if self._hooks is None or not self._emit_as_effect(route, draft, self._stamp, False):
             self._admit(route, draft, self._stamp, self.binding)
 
     def send(self, route: Route, draft: Draft) -> Awaitable[object] | None:
@@ -154,30 +178,140 @@ class InvocationHost:
         if (stamp := self._stamp) is None:
             stamp = self._stamp = self._new_stamp(self._trigger.stamp.correlation_id, route)
         if not (line := self._parts.line).has_room(route) and not line.may_pass(route, draft, stamp):
-            return line.wait(route, partial(self._admit_sent, route, draft, stamp), self)
-        if self._hooks is None or not self._hooks.is_repeated_emit(route, draft, None):
+            return line.wait(route, self._when_room(route, draft, stamp), self)
+        if self._hooks is None or not self._emit_as_effect(route, draft, stamp, True):
             self._admit(route, draft, stamp, self.binding, True)
         return self.pacer.pause_shielded() if self.pacer.due() else None  # G10
 
-    def _admit_sent(self, route: Route, draft: Draft, stamp: Meta) -> None:
-        """Like an emit, it is ignored once the run has stopped. Unlike one, it is never dropped."""
-        self.pacer.restart()  # the sender has waited
-        if self.closed:
-            self.ignore_emit(route.spec.type)
-        elif self._hooks is None or not self._hooks.is_repeated_emit(route, draft, None):
-            self._admit(route, draft, stamp, self.binding, True)
+    def _when_room(self, route: Route, draft: Draft, stamp: Meta) -> Callable[[], None]:
+        """The line calls it in whichever task made the room, so a send that is an effect is told apart beforehand."""
+        effect = None if self._hooks is None else self._emit_effect(route, draft)
+
+        def admit() -> None:
+            self.pacer.restart()  # the sender has waited
+            if self.closed:
+                self.ignore_emit(route.spec.type)
+            elif effect is None:
+                self._admit(route, draft, stamp, self.binding, True)
+            else:
+                self._publish_once(effect, route, draft, stamp, True)
+
+        return admit
+
+    def _emit_as_effect(self, route: Route, draft: Draft, stamp: Meta, was_sent: bool) -> bool:
+        if (effect := self._emit_effect(route, draft)) is not None:
+            self._publish_once(effect, route, draft, stamp, was_sent)
+        return effect is not None
+
+    def _emit_effect(self, route: Route, draft: Draft) -> Effect | None:
+        """None if history says all that a rerun needs to know of this emit, and there is nothing to compare it with."""
+        is_rerun = self.attempt > 1
+        if not route.durable or (self._scope is None and not is_rerun):
+            return None
+        if (scope := self.current_scope()).log is None or not (scope.id or is_rerun):
+            return None
+        return scope.effect("emit", route.name, canonical_json(*draft[:2]) if is_rerun else b"null")
+
+    def _publish_once(self, effect: Effect, route: Route, draft: Draft, stamp: Meta, was_sent: bool) -> None:
+        def publish() -> None:
+            if not self.closed:
+                effect.record(event=self._parts.state.seq + 1)
+                self._admit(route, draft, stamp, self.binding, was_sent)
+
+        if effect.past is None and effect.scope.log is not None:
+            effect.scope.log.when_sure(effect.scope, publish)
+
+    # Waiting
 
     async def request(self, route: Route, draft: Draft, expectation: Expectation) -> Envelope[Any]:
+        if self._hooks is None or not route.durable or (scope := self.current_scope()).log is None:
+            return await self._request(route, draft, expectation, None, False)
+        effect = self._waited_effect(scope, "request", route, draft)
+        stored = await effect.stored_outcome()
+        self._check_may_go_on()
+        try:
+            with effect.ending_if_cancelled(ReplyTimeoutError):
+                reply = await self._request(
+                    route, draft, expectation, effect, bool(stored and stored.state == "failed")
+                )
+        except ReplyTimeoutError:
+            if stored is None:
+                effect.end("failed")
+            raise
+        if stored is None:
+            effect.end("succeeded")
+        return reply
+
+    async def _request(
+        self, route: Route, draft: Draft, expectation: Expectation, effect: Effect | None, has_timed_out: bool
+    ) -> Envelope[Any]:
         parts = self._parts
         with parts.replies.new_request(route, expectation, self) as request:
-            if self._hooks is not None and self._hooks.is_repeated_emit(route, draft, request):
-                parts.env.waits.check(self)
+            if effect is None or effect.past is None or self._hooks is None:
+                stamp = self._new_stamp(request.id, route)
+                if effect is not None:
+                    effect.record(timeout=expectation.timeout, event=parts.state.seq + 1)
+                self._admit(route, draft, stamp, self.binding)
             else:
-                self._admit(route, draft, self._new_stamp(request.id, route), self.binding)
-            await request.wait()
+                id, exchange = self._hooks.take_exchange(effect.past.event)
+                request.resume(id, *(exchange[:1], -math.inf) if has_timed_out else (exchange, effect.deadline))
+                parts.env.waits.check(self)
+            try:
+                await request.wait()
+            finally:
+                if parts.state.phase is Phase.WAITING:
+                    parts.rouse()
+        if parts.state.phase is Phase.WAITING:
+            await parts.awake()
         if self.closed:  # the end came with the reply
             await trio.lowlevel.checkpoint_if_cancelled()
         return await request.reply()
+
+    def ask(self, route: Route, draft: Draft, answers: dict[str, EventSpec], of: str | None) -> Question[Any]:
+        questions, context = self._parts.questions(), self.active
+        effect = self._waited_effect(self.current_scope(), "question", route, draft)
+        questions.ask(effect, route, draft, self._new_stamp(id := question_id(effect), route), answers, of)
+
+        async def wait(timeout: float) -> Envelope[Any]:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            assert context is not None
+            return await questions.wait(context.live_host("ask").current_scope(), id, route.name, answers, timeout)
+
+        return Question(id, wait)
+
+    def _waited_effect(self, scope: Scope, kind: Literal["request", "question"], route: Route, draft: Draft) -> Effect:
+        effect = scope.effect(kind, route.name, canonical_json(*draft[:2]))
+        if effect.is_twin:  # a rerun would fail as diverged, so none is risked for the sake of memory
+            self._parts.questions().waiting.pin()
+        return effect
+
+    async def sleep(self, seconds: float) -> None:
+        """In a scope with one task, a sleep is known by its place alone, so its length may be worked out anew."""
+        scope = self.current_scope()
+        effect = scope.effect("sleep", "", b"null" if scope.is_sequential else to_json(float(seconds)))
+        if await effect.stored_outcome() is not None:
+            return await trio.lowlevel.checkpoint()
+        effect.record(timeout=seconds)
+        with effect.ending_if_cancelled(), scope.timeouts_paused():
+            await self._parts.questions().waiting.wait(scope.waiting_task, effect.deadline, None)
+        effect.end("succeeded")
+
+    # Scopes
+
+    def current_scope(self) -> Scope:
+        return self._own_scope().innermost()
+
+    def _own_scope(self) -> Scope:
+        if self._scope is None:
+            log = None if self._hooks is None else self._hooks.new_effect_log(self.diverge)
+            self._scope = Scope(invocation_key(self._trigger, self.agent.id), self._task, log)
+        return self._scope
+
+    def check_may_work(self) -> None:
+        if self._parts.state.is_leaving:
+            raise self._parts.state.stopped_error(self._parts.spec.id)
+
+    # Invalid and late emits
 
     def refuse(self, error: EmitValidationError) -> None:
         if not self._parts.env.continues_after_errors:
@@ -209,6 +343,11 @@ class InvocationHost:
             await reader.wait_until_within(capacity)
 
     async def read_fold(self, fold: Fold[Any]) -> tuple[Any, str]:
+        if self._hooks is None:
+            return await self._read_fold_now(fold)
+        return await self._hooks.read_fold(self.current_scope(), fold, partial(self._read_fold_now, fold))
+
+    async def _read_fold_now(self, fold: Fold[Any]) -> tuple[Any, str]:
         spec, cache = self._parts.spec, self._parts.env.folds
         await self._wait_until_stored()
         if self._ignored_emit is not None:
@@ -224,12 +363,21 @@ class InvocationHost:
         finally:
             cache.give_back(fold, spec.key)
 
-    def store_checkpoint(self, name: str, data: bytes) -> None:
+    async def store_checkpoint(self, name: str, make: Callable[[], Awaitable[bytes]]) -> None:
         """A checkpoint is no emit, so the agent that completed the run may still compact."""
-        self._check_may_go_on()
-        if self._hooks is None or not self._hooks.is_repeated_checkpoint(name):
-            route = self._parts.env.routes.checkpoint(name)
-            self._admit(route, (None, data, None), self._new_stamp(None), self.binding)
+        effect = (scope := self.current_scope()).effect("compaction", name)
+        if await effect.stored_outcome() is None:
+            effect.record()
+            with (
+                effect.ending_if_cancelled(),
+                Scope(effect.key, trio.lowlevel.current_task(), scope.log, effect).entered(),
+            ):
+                data = await make()
+            self._check_may_go_on()
+            self._admit(
+                self._parts.env.routes.checkpoint(name), (None, data, None), self._new_stamp(None), self.binding
+            )
+            effect.end("succeeded")
 
     async def _wait_until_stored(self) -> None:
         """Wait for everything that the run has admitted so far (G5)."""
@@ -245,7 +393,15 @@ class InvocationHost:
     # Ending, and usage
 
     def complete(self) -> None:
-        self._parts.end(endings.completed_by(self.agent.id), self.binding)
+        complete = partial(self._parts.end, endings.completed_by(self.agent.id), self.binding)
+        if self.attempt > 1 and not self.closed and (scope := self.current_scope()).log is not None:
+            scope.log.when_sure(scope, complete)
+        else:
+            complete()
+
+    def diverge(self, how: str) -> DivergedError:
+        self._parts.end(ending := endings.diverged(self.agent.id, how), None)
+        return cast(DivergedError, ending.error)
 
     def fail(self, error: Exception) -> None:
         if not self._parts.end(endings.failed_by(self.agent.id, error), None):
@@ -258,52 +414,27 @@ class InvocationHost:
         if self.trace is not None:
             self.trace.usage(self.agent.id, report, model)
         usage = Usage.of(report, model)
-        if self._hooks is None or not self._hooks.is_repeated_usage(usage):
-            self._spend(usage, is_own=True)
-            charge_ancestors(self._parts.spec.caller, usage)
+        if self._hooks is not None:
+            if (effect := self.current_scope().effect("usage", model or "", to_json(report))).past is not None:
+                return
+            effect.record()
+        if self._parts.claim is not None:
+            self._parts.claim.note_usage(usage, is_own=True)
+        self._spend(usage, is_own=True)
+        charge_ancestors(self._parts.spec.caller, usage)
 
-    def _charge_for_child(self, usage: Usage) -> Usage:
-        usage = usage if self._hooks is None else self._hooks.new_part_of_child_usage(usage)
-        self._spend(usage, is_own=False)
-        return usage
-
-    def _spend(self, usage: Usage, *, is_own: bool) -> None:
+    def _spend(self, usage: Usage, *, is_own: bool = False) -> None:
         if over_budget := self._parts.state.spend(usage, self.agent.id, is_own=is_own):
             self._parts.end(over_budget, None)
 
     # Child runs
 
-    def plan_child(self, payload: object, context_id: str | None, limits: Mapping[str, Any]) -> PlannedChild:
-        context_id = None if context_id is None else checks.identifier("context_id", context_id)
-        child_limits = self._parts.spec.limits.override(limits, beside="context_id")
-        start = self._parts.env.prepare(payload, MAIN)
-        find = None if self._hooks is None else self._hooks.plan_child(start, context_id)
-        return partial(self._execute_child, start, context_id, child_limits, find)
-
-    async def _execute_child(
-        self, start: Prepared, context_id: str | None, limits: Limits, find: FindChild | None, log_failure: bool
-    ) -> Outcome:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        self._check_may_go_on()
-        parts, own, cause = self._parts, self._parts.spec, self._new_stamp(None, start[0])
-        caller = Caller(own.caller, own.id, parts.state, parts.trace, self._charge_for_child, self._is_waiting_here)
-
-        def new_spec(context_id: str | None, run_id: str | None) -> RunSpec:
-            inherited = own.principal, limits, own.fence, cause.causation_id, cause.depth, caller
-            return RunSpec.new(parts.env.store, context_id, run_id, *inherited)
-
-        child = await find(caller, new_spec) if find else parts.new_child(new_spec(context_id, None), start)
-        if isinstance(child, Outcome):
-            return child
-        self._children = children = self._children or {}
-        children[child] = None
-        try:
-            await child.run_as_child()
-        finally:
-            del children[child]
-        if log_failure:
-            child.log_failure()
-        return child.result()
+    def plan_children(
+        self, payloads: Iterable[object], context_id: str | None, limits: Mapping[str, Any]
+    ) -> Awaitable[list[PlannedChild]]:
+        self._children = self._children or ChildCalls(self._parts, self._hooks)
+        invoker = Invoker(self._check_may_go_on, self._new_stamp, self._spend, self._is_waiting_here)
+        return self._children.plan(invoker, self.current_scope(), payloads, context_id, limits)
 
     def _is_waiting_here(self, binding: Binding) -> bool:
         askers = (request.asker for request in self._parts.replies.requests.values())
@@ -322,9 +453,14 @@ class InvocationHost:
             found += parts.replies.blockers_of(self)
         if self.binding in parts.env.caps:
             found += parts.env.caps[self.binding].blockers_of(self)
-        for child in list(self._children or ()):
-            found += child.agents()
+        if self._children is not None:
+            found += self._children.agents()
         return found
+
+    def work(self) -> Work:
+        children = {} if self._children is None else self._children.waits()
+        can_run_again = self._hooks is not None and self.active is not None and self._hooks.can_run_again(self._trigger)
+        return Work(None if self.active is None else self._task, children, can_run_again)
 
     def review_sends(self) -> None:
         self._parts.line.review()
@@ -348,6 +484,15 @@ class InvocationHost:
         return History(self._parts.env.store, self._parts.spec.key, self._parts.spec.id, self._wait_until_stored)
 
     @property
+    def repeatable_history(self) -> History:
+        is_logged = self._hooks is not None and self.active is not None
+        return self._hooks.repeatable(self.history, self.current_scope) if is_logged and self._hooks else self.history
+
+    @property
+    def will_resume(self) -> bool:
+        return self._parts.state.is_leaving
+
+    @property
     def speaker(self) -> str:
         return f'Agent "{self.agent.id}"'
 
@@ -368,7 +513,8 @@ class InvocationHost:
         return [binding.agent for binding in self._parts.env.routes.own]
 
     def hears(self, event: StoredEvent) -> bool:
-        return self.agent.hears(event.name) and any(each.name in event.channels for each in self.binding.subscribed_to)
+        is_on_its_channels = any(each.name in event.channels for each in self.binding.subscribed_to)
+        return is_on_its_channels and self.agent.hears(event.name) and not is_childs_question(event)
 
     def log(self, what: str, error: BaseException | None = None) -> None:
         self._parts.env.log.report(self._parts.spec.describe(what), error)

@@ -29,6 +29,7 @@ from ...core.envelope import Envelope
 from ...core.scheduling import Alarm
 from .invocation import InvocationHost
 from .parts import RunParts
+from .waiting import Work
 
 _EMPTY: deque[Envelope[Any]] = deque(maxlen=0)
 
@@ -120,6 +121,9 @@ class Mailbox:
         elif cancel and self.host.active is not None:
             self._scope.cancel()
 
+    def work(self) -> Work | None:
+        return None if self.current is None else self.host.work()
+
     def limit_grace(self, seconds: float) -> None:
         if self.host.is_spared:
             self._scope.relative_deadline = seconds
@@ -127,6 +131,7 @@ class Mailbox:
     async def _serve(self) -> None:
         """Invoke the agent for one event at a time (G2), each only once it is stored (G4)."""
         host, writer, line, pacer = self.host, self._parts.writer, self._parts.line, self.host.pacer
+        host.serve_in(trio.lowlevel.current_task())
         with self._scope:
             while (envelope := self.current) is not None:
                 if writer is not None and envelope.seq > writer.released:

@@ -8,6 +8,7 @@ import msgspec
 from ...core.codec import Draft
 from ...core.envelope import Meta
 from ...core.outcome import Outcome
+from ...core.usage import Usage
 from ...observe.observer import RunTrace
 from ...wiring.routes import Route
 from ...wiring.setup import Binding
@@ -16,14 +17,20 @@ from .deadlocks import AgentNode
 from .endings import Ending
 from .environment import Prepared, RunEnvironment, RunSpec
 from .idle import IdleTimer, Spawn
+from .questions import Questions
 from .readers import RunReaders
 from .replies import Replies
-from .state import RunState
+from .state import Phase, RunState
+from .waiting import Waiting
 from .writer import Writer
 
 
 class ChildRun(Protocol):
     """A run, as the invocation that waits for it sees it."""
+
+    outcome: Outcome | None
+
+    def waiting(self) -> Waiting | None: ...
 
     async def run_as_child(self) -> None: ...
 
@@ -38,6 +45,10 @@ class Admit(Protocol):
     def __call__(self, route: Route, draft: Draft, stamp: Meta, by: Binding | None, was_sent: bool = False) -> int: ...
 
 
+class UsageNotes(Protocol):
+    def note_usage(self, usage: Usage, *, is_own: bool) -> None: ...
+
+
 class RunParts(msgspec.Struct, frozen=True, eq=False):
     """What a run's mailboxes, invocations and hooks get in place of the run: its other parts, and a few callbacks."""
 
@@ -47,6 +58,7 @@ class RunParts(msgspec.Struct, frozen=True, eq=False):
     trace: RunTrace | None
     #: None if the store never waits.
     writer: Writer | None
+    claim: UsageNotes | None
     replies: Replies
     line: Line
     readers: RunReaders
@@ -55,3 +67,14 @@ class RunParts(msgspec.Struct, frozen=True, eq=False):
     end: Callable[[Ending, Binding | None], bool]
     spawn: Spawn
     new_child: Callable[[RunSpec, Prepared], ChildRun]
+    #: Makes them, and the run's `Waiting`, the first time that it is called.
+    questions: Callable[[], Questions]
+
+    def rouse(self) -> None:
+        if self.state.phase is Phase.WAITING:
+            self.questions().waiting.rouse()
+
+    async def awake(self) -> None:
+        """Not a checkpoint unless the run is waiting."""
+        if self.state.phase is Phase.WAITING:
+            await self.questions().waiting.awake()

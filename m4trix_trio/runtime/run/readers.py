@@ -242,6 +242,10 @@ class RunReaders:
         """Have this timer run whenever no reader that `is_client` is left."""
         self._client_timer = timer
 
+    def stop_timing_clients(self) -> None:
+        if self._client_timer is not None:
+            self._client_timer.close()
+
     @contextmanager
     def including(self, reader: Reader, *, is_client: bool = False) -> Iterator[None]:
         timer = self._client_timer if is_client else None
@@ -270,7 +274,6 @@ class RunReaders:
 
     def stop_waiting(self) -> None:
         """The run has stopped, so nothing waits for a reader any more."""
-        if self._client_timer is not None:
-            self._client_timer.close()
+        self.stop_timing_clients()
         if self.pacing is not None:
             self.pacing.wake_flushes()

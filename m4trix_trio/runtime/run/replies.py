@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 import trio
+from trio.lowlevel import Task
 
 from ...agents.host import Expectation
 from ...core.envelope import Envelope
@@ -78,12 +79,26 @@ class Replies:
         Once a join has had such an event, the reply may also need any agent that leads to the join's other parts.
         """
         for request in list(self.requests.values()):
-            for binding, seq in list(request.handlers.items()) if request.asker is asker else ():
-                mailbox = self._mailboxes.get(binding)
-                if mailbox is not None and (current := mailbox.current) is not None and current.seq <= seq:
-                    yield mailbox.host
-                upstream = (self._mailboxes.get(each) for each in self._env.routes.upstream_of_joins.get(binding, ()))
-                yield from (each.host for each in upstream if each is not None)
+            if request.asker is asker:
+                yield from self._handlers(request)
+
+    @property
+    def has_outsiders(self) -> bool:
+        return any(request.asker is None for request in self.requests.values())
+
+    def held_up_by_agents(self) -> Iterator[tuple[Task, float]]:
+        """The task and the deadline of each request of an agent that another agent has yet to finish with."""
+        for request in self.requests.values():
+            if request.asker is not None and (task := request.sleeper) and any(True for _ in self._handlers(request)):
+                yield task, request.deadline
+
+    def _handlers(self, request: Request) -> Iterator[AgentNode]:
+        for binding, seq in list(request.handlers.items()):
+            mailbox = self._mailboxes.get(binding)
+            if mailbox is not None and (current := mailbox.current) is not None and current.seq <= seq:
+                yield mailbox.host
+            upstream = (self._mailboxes.get(each) for each in self._env.routes.upstream_of_joins.get(binding, ()))
+            yield from (each.host for each in upstream if each is not None)
 
     def raise_not_stored(self) -> NoReturn:
         raise self._state.stopped_error(self._spec.id) from self._state.error
@@ -129,6 +144,14 @@ class Request:
         self._replies.requests.pop(self.id, None)
         return self._scope.__exit__(*raised)
 
+    @property
+    def sleeper(self) -> Task | None:
+        return self._alarm.sleeper
+
+    @property
+    def deadline(self) -> float:
+        return self._scope.deadline
+
     def offer(self, route: Route, envelope: Envelope[Any]) -> None:
         """Take an admitted event that has the request's id. The first one is the request itself."""
         for binding in route.listeners:
@@ -141,10 +164,10 @@ class Request:
     def would_accept(self, envelope: Envelope[Any]) -> bool:
         return self._is_published and self._match(envelope) is not None
 
-    def resume(self, id: str, exchange: Exchange) -> None:
+    def resume(self, id: str, exchange: Exchange, deadline: float) -> None:
         """Become the request that an earlier attempt published, and catch up on what has followed it."""
         self._replies.requests[id] = self._replies.requests.pop(self.id)
-        self.id = id
+        self.id, self._scope.deadline = id, min(deadline, self._scope.deadline)
         for route, envelope in exchange:
             if self._result is None:
                 self.offer(route, envelope)

@@ -31,6 +31,7 @@ from ...core.outcome import Outcome
 from ...core.scheduling import Alarm, ungrouped
 from ...observe.observer import RunTrace
 from ...stores.interface import duplicate_run
+from ...stores.questions import Answer
 from ...stores.run_info import RunSummary
 from ...stores.run_pages import read_run_page
 from ...wiring.routes import Route
@@ -47,43 +48,23 @@ from .invocation import InvocationHost
 from .logs import OverruledError, PlainLog
 from .mailbox import Mailbox
 from .parts import RunParts
+from .questions import Questions
 from .readers import RunReaders
 from .replies import Replies
+from .resting import Resting
 from .state import Phase, RunState, Signal
 from .summary import describe_cause, note_run, summary_of_end
+from .waiting import Waiting
 from .writer import Writer
 
 
 class LiveRun:
     """Once it is made, call `run_to_end`, or stop it and call `finish`. Either releases its pin on its context."""
 
-    __slots__ = (
-        "_alarm",
-        "_append_now",
-        "_context_variables",
-        "_env",
-        "_idle",
-        "_if_cancelled",
-        "_is_being_cancelled",
-        "_line",
-        "_mailboxes",
-        "_may_be_handed_over",
-        "_milestone",
-        "_nursery",
-        "_parts",
-        "_refusal",
-        "_replies",
-        "_spawn",
-        "_start",
-        "_subscribers",
-        "_trace",
-        "_writer",
-        "claim",
-        "outcome",
-        "readers",
-        "spec",
-        "state",
-    )  # fmt: skip
+    __slots__ = ("_alarm", "_append_now", "_context_variables", "_env", "_idle", "_if_cancelled",
+                 "_is_being_cancelled", "_line", "_mailboxes", "_may_be_handed_over", "_milestone", "_nursery",
+                 "_parts", "_questions", "_refusal", "_replies", "_spawn", "_start", "_subscribers", "_trace",
+                 "_writer", "claim", "outcome", "readers", "spec", "state")  # fmt: skip
 
     _nursery: trio.Nursery
     _parts: RunParts
@@ -101,18 +82,17 @@ class LiveRun:
         self._start: Prepared | Restored | None = start
         self._mailboxes: dict[Binding, Mailbox] = {}
         self._trace: RunTrace | None = None
+        self._questions: Questions | None = None
         self._context_variables = contextvars.copy_context()
         self._may_be_handed_over = self._is_being_cancelled = False
         #: What callers get in place of an outcome, if the store refused the run or it has left this plane.
         self._refusal: Exception | None = None
-        #: Wakes the task that is in `wait_for_turn` or `run_to_end`.
+        #: Wakes the task that is in `run_to_end`.
         self._alarm = Alarm()
-        #: Wakes the tasks that wait for the run to start or to finish.
+        #: Wakes the tasks that wait for the run's turn, its start or its finish.
         self._milestone: trio.Event | None = None
         if isinstance(start, Restored):
             state.restore(start.seq, start.last_name, start.events, start.usage, start.own_usage)
-        if claim is not None:
-            claim.attach(state, self.hand_over_or_cancel, self.on_takeover)
         self._spawn = self._start_task  # bound once, for all the parts
         self._idle = IdleTimer(spec.limits.idle_timeout, env.clock, self._spawn, self._on_idle_timeout)
 
@@ -124,6 +104,8 @@ class LiveRun:
         else:
             log = claim or PlainLog(env.store, spec.key, spec.own_fence)
             self._writer = Writer(log, env, state, self._idle, self._spawn, self._on_stored, self._on_store_failure)
+            if claim is not None:
+                claim.attach(state, self._writer, self.hand_over_or_cancel, self.on_takeover)
         requests = start.requests if isinstance(start, Restored) else None
         self._replies = Replies(spec, state, env, self._writer, self._mailboxes, requests)
         self._line = Line(state, env, self._replies, self._mailboxes)
@@ -176,14 +158,18 @@ class LiveRun:
             self._append_now = self._append_now and self._trace.timed(self._append_now)
             if writer is not None:
                 writer.report_to(self._trace)
-        parts = self._trace, writer, self._replies, self._line, self.readers, self._idle
-        self._parts = RunParts(env, spec, state, *parts, self._admit, self.end, self._spawn, self._new_child)
+        parts = self._trace, writer, self.claim, self._replies, self._line, self.readers, self._idle
+        self._parts = RunParts(
+            env, spec, state, *parts, self._admit, self.end, self._spawn, self._new_child, self._own_questions
+        )
         if isinstance(start, Restored):
             for binding, envelopes in start.queues.items():
                 mailbox = self._open_mailbox(binding)
                 for envelope in envelopes:
                     mailbox.put(envelope)
             self._idle.restart()
+            if start.questions is not None:
+                self._own_questions().restore(start.questions)
         else:
             if spec.caller is not None and self.claim is None:
                 note_run(env, spec, RunSummary("running", parent_id=spec.caller.run_id))
@@ -193,6 +179,29 @@ class LiveRun:
     def _start_task(self, function: Callable[[], Awaitable[None]], name: str) -> None:
         """Start a task of the run. It sees the context variables of the run's caller (G16)."""
         self._context_variables.run(self._nursery.start_soon, function, name=name)  # type: ignore[arg-type]
+
+    def _own_questions(self) -> Questions:
+        if self._questions is None:
+            env, spec, state, claim, writer = self._env, self.spec, self.state, self.claim, self._writer
+            parent: Questions | None = None if spec.caller is None else spec.caller.questions()
+            can_unload = self._may_be_handed_over and claim is not None and claim.can_recover
+            unload = partial(self.hand_over_or_cancel, "plane-closed") if can_unload else None
+            resting = Resting(env, spec, state, self._nursery.cancel_scope, claim, unload)
+            parts = self._mailboxes, self._replies, writer, self._spawn, None if parent is None else parent.waiting
+            waiting, keeper = Waiting(env, spec, state, *parts, resting), claim or env.questions
+            root, on_question = None if parent is None else parent.root, self.readers.stop_timing_clients
+            self._questions = Questions(env, spec, state, writer, self._admit, keeper, waiting, root, on_question)
+            self._idle.report_less_work(waiting.look_again)
+            if parent is not None:
+                parent.waiting.look_again()
+        return self._questions
+
+    def waiting(self) -> Waiting | None:
+        return None if self._questions is None else self._questions.waiting
+
+    def accept_answer(self, answer: Answer) -> None:
+        if self.state.has_started and self.state.is_open:
+            self._own_questions().accept(answer)
 
     # The path of an event
 
@@ -260,6 +269,8 @@ class LiveRun:
     async def publish(self, route: Route, draft: Draft, correlation_id: str | None) -> None:
         """Return once the event is stored. Cancelled while it waits for room, it has published nothing (G6)."""
         await trio.lowlevel.checkpoint_if_cancelled()
+        if self.state.phase is Phase.WAITING:
+            await self._parts.awake()
         stamp = self.spec.stamp(correlation_id)
         if route.durable and not self._line.has_room(route) and not self._line.may_pass(route, draft, stamp):
             seq = await self._wait_for_room(route, draft, stamp)
@@ -282,6 +293,8 @@ class LiveRun:
     async def request(self, route: Route, draft: Draft, expectation: Expectation) -> Envelope[Any]:
         with self._replies.new_request(route, expectation, None) as request:
             await trio.lowlevel.checkpoint_if_cancelled()
+            if self.state.phase is Phase.WAITING:
+                await self._parts.awake()
             stamp = self.spec.stamp(request.id)
             if route.durable and not self._line.has_room(route) and not self._line.may_pass(route, draft, stamp):
                 await self._wait_for_room(route, draft, stamp)
@@ -367,6 +380,10 @@ class LiveRun:
             self._replies.close()
         if self._line.length:
             self._line.admit_waiters()
+        if self._questions is not None:
+            self._questions.close()
+        if self._milestone is not None:  # it may be waiting for its turn
+            self._reach_milestone()
         self._idle.close()
         self.readers.stop_waiting()
         self._alarm.ring()
@@ -379,9 +396,8 @@ class LiveRun:
         for mailbox in self._mailboxes.values():
             if mailbox.host.active is not None:
                 mailbox.limit_grace(self._env.end_grace)
-                if self.claim is not None and self._writer is not None:
+                if self.claim is not None and not self.state.is_leaving:
                     self.claim.mark_progress()  # so that a crash in its cleanup cannot undo the ending
-                    self._writer.write_soon()
 
     # The end
 
@@ -453,7 +469,7 @@ class LiveRun:
         self.readers.finish(self._refusal)
         if self._trace is not None:
             self._trace.end(self.outcome, state.events)
-        self._start = self._append_now = self._trace = self._parts = self._spawn = None  # type: ignore[assignment]
+        self._start = self._append_now = self._trace = self._questions = self._parts = self._spawn = None  # type: ignore[assignment]
         self._reach_milestone()
 
     def result(self) -> Outcome:
@@ -523,7 +539,10 @@ class LiveRun:
         """Take a place in the store's line for the context. Return the error if the context is busy and it may not."""
         assert self.claim is not None
         assert self._writer is not None
-        error = await self._writer.write_now(partial(self.claim.join_line, on_busy))
+        if self.state.has_started:  # it gave up its turn while it waited
+            error = await self.claim.rejoin_line(partial(self._writer.retry, shield=False))
+        else:
+            error = await self._writer.write_now(partial(self.claim.join_line, on_busy))
         if error is not None and not isinstance(error, ContextBusyError):
             self._on_store_failure(error)
             return None
@@ -531,14 +550,14 @@ class LiveRun:
 
     async def wait_for_turn(self) -> None:
         """Sleep until `give_turn` is called, or the run is stopped."""
-        await self._alarm.wait()
+        await self._next_milestone()
 
     def give_turn(self) -> None:
-        self._alarm.ring()
+        self._reach_milestone()
 
     async def started(self) -> bool:
         """Return True once the start event is stored, or False once the run has finished without that."""
-        if not self.state.has_started and self.outcome is None:
+        while not self.state.has_started and self.outcome is None:
             await self._next_milestone()
         if self.state.has_started and (self._writer is None or await self._writer.wait(1)):
             return True
@@ -565,7 +584,13 @@ class LiveRun:
     def can_leave_at_once(self) -> bool:
         """Whether the store has all of it, and it would be handed over."""
         may_go_on = self._may_be_handed_over or self.spec.caller is not None
-        return may_go_on and self.state.phase is Phase.OPEN and self._writer is not None and self._writer.is_idle
+        return (
+            may_go_on
+            and self.state.is_open
+            and self.state.has_started
+            and self._writer is not None
+            and self._writer.is_idle
+        )
 
     async def flushed(self) -> None:
         if (writer := self._writer) is not None:

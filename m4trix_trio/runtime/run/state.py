@@ -21,6 +21,7 @@ class Phase(StrEnum):
     NEW = "It has no event yet, and may be waiting for its context's turn"
     RESTORED = "It was read back from the store, and its tasks have not started"
     OPEN = "It admits events"
+    WAITING = "Its invocations are asleep or waiting for an answer. Its time stands still, and it may be unloaded"
     ENDING = "It has its ending. Its tasks are exiting, and what it admitted is being stored"
     FAILING = "As in ENDING, but the store has refused or lost a write, and that decided its ending"
     LEAVING = "It is stopping here, with no ending, to go on in another plane"
@@ -32,16 +33,26 @@ class Phase(StrEnum):
 
 class Signal(StrEnum):
     START = "its tasks start"
+    WAIT = "all its invocations wait"
+    WAKE = "a wait is over, and it has its turn"
     END = "it completes, fails or is cancelled"
     STORE_FAILURE = "a write fails for good"
     OVERRULE = "the store has another ending for it"
     REFUSAL = "the store refuses its id or its context"
-    HAND_OVER = "its plane closes"
+    HAND_OVER = "its plane closes, or unloads it"
     TAKEOVER = "another plane has taken it"
     NOTHING_STORED = "there is nothing stored to take"
     FINISH = "its last task has exited"
 
 
+_STOPS = {
+    Signal.END: Phase.ENDING,
+    Signal.STORE_FAILURE: Phase.FAILING,
+    Signal.OVERRULE: Phase.FAILING,
+    Signal.REFUSAL: Phase.WITHDRAWING,
+    Signal.HAND_OVER: Phase.LEAVING,
+    Signal.TAKEOVER: Phase.LEAVING,
+}
 TRANSITIONS: dict[Phase, dict[Signal, Phase]] = {
     Phase.NEW: {
         Signal.START: Phase.OPEN,
@@ -55,14 +66,8 @@ TRANSITIONS: dict[Phase, dict[Signal, Phase]] = {
         Signal.HAND_OVER: Phase.LEAVING,
         Signal.TAKEOVER: Phase.LEAVING,
     },
-    Phase.OPEN: {
-        Signal.END: Phase.ENDING,
-        Signal.STORE_FAILURE: Phase.FAILING,
-        Signal.OVERRULE: Phase.FAILING,
-        Signal.REFUSAL: Phase.WITHDRAWING,
-        Signal.HAND_OVER: Phase.LEAVING,
-        Signal.TAKEOVER: Phase.LEAVING,
-    },
+    Phase.OPEN: {Signal.WAIT: Phase.WAITING, **_STOPS},
+    Phase.WAITING: {Signal.WAKE: Phase.OPEN, **_STOPS},
     # The events that led to the ending may not be stored yet, so the store and a new owner can still overrule it.
     Phase.ENDING: {
         Signal.STORE_FAILURE: Phase.FAILING,
@@ -83,7 +88,8 @@ TRANSITIONS: dict[Phase, dict[Signal, Phase]] = {
 class RunState:
     """The methods that return an ending only propose it. `move` decides."""
 
-    __slots__ = ("deadline", "ending", "events", "is_open", "last_name", "limits", "own_usage", "phase", "seq", "usage")
+    __slots__ = ("deadline", "ending", "events", "is_open", "last_name", "limits", "own_usage", "phase", "seq",
+                 "time_left", "usage")  # fmt: skip
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -102,6 +108,8 @@ class RunState:
         self.own_usage: Usage | None = None
         #: When `max_duration` runs out, on Trio's clock.
         self.deadline = math.inf
+        #: What was left of it when the run last began to wait.
+        self.time_left = math.inf
 
     @property
     def has_started(self) -> bool:
@@ -124,7 +132,7 @@ class RunState:
         """Follow the table, and return whether it has this signal for the current phase."""
         if (phase := TRANSITIONS[self.phase].get(signal)) is None:
             return False
-        self.phase, self.is_open = phase, signal is Signal.START
+        self.phase, self.is_open = phase, phase is Phase.OPEN or phase is Phase.WAITING
         if signal is not Signal.FINISH:
             self.ending = ending
         return True
@@ -137,6 +145,15 @@ class RunState:
     def start(self, deadline: float) -> None:
         self.deadline = deadline
         self.move(Signal.START)
+
+    def wait(self, now: float) -> None:
+        if self.move(Signal.WAIT):
+            self.time_left, self.deadline = self.deadline - now, math.inf
+
+    def wake(self, now: float) -> bool:
+        if has_woken := self.move(Signal.WAKE):
+            self.deadline = now + self.time_left
+        return has_woken
 
     def take_place(self, name: str, counted: bool) -> int:
         """Give an event the next place in the order, or return 0 if it would pass `max_events` (G12)."""

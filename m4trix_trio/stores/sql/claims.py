@@ -6,11 +6,15 @@ from typing import Any
 
 from ...core.envelope import StoredEvent
 from ...core.errors import StoreFormatError
-from ..interface import ANY, AnyHead, StoreKey
-from ..ledger import NOBODY, Claim, Entry, Glance, Record, RunKey, Standing
+from ..interface import ANY, AnyHead, EventPage, StoreKey
+from ..ledger import NOBODY, Claim, ClaimLostError, Entry, Glance, Log, Record, RunKey, Standing
+from ..questions import Answer, QuestionFilter, StoredQuestion
+from . import questions
+from .batches import Batched
 from .database import Connection
+from .events import SqlLog
 from .threads import DatabaseThreads
-from .writes import CANCEL, Append
+from .writes import CANCEL, Append, rejoin_lines
 
 POLL_SECONDS = 0.2
 
@@ -19,7 +23,7 @@ _HOLDS = "planes.renewed <= ? AND planes.expires > ?"
 _OF_RUN = "context = (SELECT id FROM contexts WHERE namespace = ? AND context_id = ?) AND run_id = ?"
 _HAS_EVENTS = "EXISTS (SELECT 1 FROM runs WHERE (runs.context, runs.run_id) = (claims.context, claims.run_id))"
 _STANDING = (
-    f"token, family, run_id, network, owner, recoverable, cancel IS NOT NULL, {_HAS_EVENTS},"
+    f"token, family, run_id, network, owner, recoverable, cancel IS NOT NULL, {_HAS_EVENTS}, coalesce(due, 1) = 0,"
     f" (SELECT expires FROM planes WHERE planes.id = claims.owner AND {_HOLDS}),"
     f" EXISTS (SELECT 1 FROM planes WHERE planes.network = claims.network AND recovers = 1 AND {_HOLDS})"
 )
@@ -44,6 +48,9 @@ class SqlLedger:
     def __init__(self, threads: DatabaseThreads, is_read_only: bool) -> None:
         self._threads = threads
         self.is_read_only = is_read_only
+        self._find_question = Batched(self._find_questions)
+        self._store_answer = Batched(self._store_answers)
+        self._rejoin_line = Batched(self._rejoin_lines)
 
     async def append(
         self, key: StoreKey, events: Sequence[StoredEvent], entry: Entry, expected_head: str | AnyHead | None = ANY
@@ -55,6 +62,15 @@ class SqlLedger:
 
     async def join_line(self, key: StoreKey, entry: Entry) -> bool:
         return bool(await self._threads.write(Append(key, (), ANY, True, entry)))
+
+    async def rejoin_line(self, key: StoreKey, claim: Claim) -> bool:
+        if (is_first := await self._rejoin_line((key, claim))) is None:
+            raise ClaimLostError("Another plane has taken the run over.")
+        return is_first
+
+    async def _rejoin_lines(self, runs: Sequence[tuple[StoreKey, Claim]]) -> list[bool | None]:
+        firsts: list[bool | None] = await self._threads.write(lambda db: rejoin_lines(db, runs))
+        return firsts
 
     async def firsts_in_line(self, keys: Collection[StoreKey]) -> dict[StoreKey, Standing]:
         def find(db: Connection) -> dict[StoreKey, Standing]:
@@ -86,6 +102,50 @@ class SqlLedger:
         )
         rows = await self._threads.read(lambda db: db.execute(query, plane))
         return [(StoreKey(*key), run_id, token, reason) for *key, run_id, token, reason in rows]
+
+    # Questions
+
+    async def open_questions(
+        self, wanted: QuestionFilter, after: StoredQuestion | None, limit: int
+    ) -> list[StoredQuestion]:
+        return await self._threads.read(lambda db: questions.open_questions(db, wanted, after, limit))
+
+    async def question(self, id: str, network: str | None) -> tuple[StoredQuestion, bool] | None:
+        found = await self._find_question(id)
+        return (found[0], found[2]) if found is not None and network in (None, found[1]) else None
+
+    async def _find_questions(self, ids: Sequence[str]) -> list[tuple[StoredQuestion, str, bool] | None]:
+        return list(map((await self._threads.read(lambda db: questions.find_questions(db, ids))).get, ids))
+
+    async def answer(self, answer: Answer) -> bool:
+        return await self._store_answer(answer)
+
+    async def _store_answers(self, answers: Sequence[Answer]) -> list[bool]:
+        accepted: list[bool] = await self._threads.write(lambda db: questions.store_answers(db, answers))
+        return accepted
+
+    async def answer_of(self, id: str) -> Answer | None:
+        found = await self._threads.read(lambda db: questions.pending_answers(db, "questions.id = ?", id))
+        return found[0][-1] if found else None
+
+    async def answers(self, plane: str) -> list[tuple[StoreKey, str, str, Answer]]:
+        return await self._threads.read(lambda db: questions.pending_answers(db, "owner = ?", plane))
+
+    # Reading the past
+
+    async def page_as_of(
+        self,
+        key: StoreKey,
+        cursor: str,
+        limit: int | None,
+        before: str | None,
+        after: str | None,
+        names: Sequence[str] | None,
+    ) -> EventPage:
+        return await self._threads.read(lambda db: SqlLog.of(db, key).as_of(cursor).page(limit, before, after, names))
+
+    async def run_as_of(self, key: StoreKey, cursor: str, run_id: str) -> list[StoredEvent]:
+        return await self._threads.read(lambda db: SqlLog.of(db, key).as_of(cursor).run(run_id))
 
     # Following runs from outside
 
@@ -157,15 +217,15 @@ class SqlLedger:
 
     # Taking runs, and letting go of them
 
-    async def available(self, plane: str, network: str, recoverable_too: bool, limit: int) -> list[str]:
+    async def available(self, plane: str, network: str, recoverable_too: bool, limit: int, now: int) -> list[str]:
         query = (
-            f"SELECT family FROM claims WHERE network = ? AND owner = '{NOBODY}' AND recoverable = ? AND due <= 0"
+            f"SELECT family FROM claims WHERE network = ? AND owner = '{NOBODY}' AND recoverable = ? AND due <= ?"
             " AND coalesce(refused_by, '') <> ? LIMIT ?"
         )
 
         def find(db: Connection) -> list[str]:
             kinds = range(1 + recoverable_too)
-            return list({row[0]: None for kind in kinds for row in db.execute(query, network, kind, plane, limit)})
+            return list({row[0]: None for kind in kinds for row in db.execute(query, network, kind, now, plane, limit)})
 
         return await self._threads.read(find)
 
@@ -181,7 +241,8 @@ class SqlLedger:
             rows = db.with_rows(
                 "id",
                 whole,
-                f"UPDATE claims SET owner = ?, fence = fence + 1 WHERE {theirs} RETURNING token, fence, family,"
+                f"UPDATE claims SET owner = ?, fence = fence + 1, due = 0 WHERE {theirs}"
+                " RETURNING token, fence, family,"
                 f" {of_context('namespace')}, {of_context('context_id')}, run_id, network, recoverable, deaths, cancel,"
                 f" start, progress, {_HAS_EVENTS}",
                 plane,
@@ -191,22 +252,28 @@ class SqlLedger:
         records: list[Record] = await self._threads.write(take)
         return records
 
-    async def histories(self, tokens: Collection[str]) -> dict[str, list[bytes | str]]:
-        query = (
-            "SELECT claims.token, position, body FROM given CROSS JOIN claims CROSS JOIN events"
-            " WHERE claims.token = given.id AND events.context = claims.context AND events.run_id = claims.run_id"
-        )
-        histories: dict[str, list[bytes | str]] = {token: [] for token in tokens}
+    async def logs(self, tokens: Collection[str]) -> dict[str, Log]:
+        def read(db: Connection) -> dict[str, Log]:
+            logs, given = {token: Log([], [], []) for token in tokens}, [(token,) for token in tokens]
+            query = (
+                "SELECT claims.token, position, body FROM given CROSS JOIN claims CROSS JOIN {0}"
+                " WHERE claims.token = given.id AND {0}.context = claims.context AND {0}.run_id = claims.run_id"
+            )
+            for token, _, body in sorted(db.with_rows("id", given, query.format("events"))):
+                logs[token].events.append(body)
+            for token, position, body in sorted(db.with_rows("id", given, query.format("effects"))):
+                logs[token].effects.append((position, body))
+            for token, answer in questions.answers_of_runs(db, given):
+                logs[token].answers.append(answer)
+            return logs
+
         try:
-            rows = await self._threads.read(lambda db: db.with_rows("id", [(token,) for token in tokens], query))
+            return await self._threads.read(read)
         except StoreFormatError:
             # A damaged row must not hold up the other runs. Its own run gets a body that is no event, and is refused.
             if len(tokens) == 1:
-                return {token: [b""] for token in tokens}
-            return {token: (await self.histories([token]))[token] for token in tokens}
-        for token, _, body in sorted(rows):
-            histories[token].append(body)
-        return histories
+                return {token: Log([b""], [], []) for token in tokens}
+            return {token: (await self.logs([token]))[token] for token in tokens}
 
     async def owned(self, plane: str, network: str) -> set[Claim]:
         query = "SELECT token, fence FROM claims WHERE network = ? AND owner = ?"
@@ -254,7 +321,18 @@ def _standing_of(db: Connection, key: StoreKey, run_id: str) -> Standing | None:
 def _standing(key: StoreKey, row: Sequence[Any], now: int) -> Standing:
     token, family, run_id, network, owner, *flags, expires, can_be_taken = row
     left = 0 if expires is None else (expires - now) / 1000
-    is_recoverable, is_cancelled, has_events = map(bool, flags)
+    is_recoverable, is_cancelled, has_events, is_due = map(bool, flags)
     return Standing(
-        key, token, family, run_id, network, owner, is_recoverable, is_cancelled, has_events, left, bool(can_be_taken)
+        key,
+        token,
+        family,
+        run_id,
+        network,
+        owner,
+        is_recoverable,
+        is_cancelled,
+        has_events,
+        is_due,
+        left,
+        bool(can_be_taken),
     )

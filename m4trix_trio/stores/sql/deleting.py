@@ -19,6 +19,9 @@ def delete_contexts(db: Connection, condition: str, parameters: Sequence[object]
     """Delete the first `CONTEXTS_AT_ONCE` that meet a condition, and return their keys."""
     query = f"SELECT id, namespace, context_id FROM contexts WHERE {condition} ORDER BY namespace, context_id LIMIT ?"
     rows = db.execute(query + db.for_update, *parameters, CONTEXTS_AT_ONCE)
-    for table, column in ("claims", "context"), ("runs", "context"), ("events", "context"), ("contexts", "id"):
+    keys = "(namespace, context_id) IN (SELECT namespace, name FROM given)"
+    db.with_rows("namespace, name", [row[1:] for row in rows], f"DELETE FROM questions WHERE {keys}")
+    for table in "claims", "runs", "effects", "events", "contexts":
+        column = "id" if table == "contexts" else "context"
         db.with_rows("id", [row[:1] for row in rows], f"DELETE FROM {table} WHERE {column} IN (SELECT id FROM given)")
     return [StoreKey(*row[1:]) for row in rows]

@@ -29,6 +29,11 @@ class SqlLog(ContextLog):
         rows = db.execute("SELECT id, generation, size FROM contexts WHERE namespace = ? AND context_id = ?", *key)
         return cls(db, rows[0][0], rows[0][1], rows[0][2] - less) if rows else cls(db, -1, "", 0)
 
+    def as_of(self, cursor: str) -> Self:
+        """The log as it was when it ended at this cursor."""
+        position = self._position(cursor)
+        return type(self)(self._db, self.id, self._generation, 0 if position is None else position + 1)
+
     @property
     def generation(self) -> str:
         return self._generation
@@ -46,8 +51,8 @@ class SqlLog(ContextLog):
         return self._db.execute(query, self.id, run_id)[0][0] is not None
 
     def run(self, run_id: str) -> list[StoredEvent]:
-        query = "SELECT body FROM events WHERE context = ? AND run_id = ? ORDER BY position"
-        return [StoredEvent.from_json(body) for (body,) in self._db.execute(query, self.id, run_id)]
+        query = "SELECT body FROM events WHERE context = ? AND run_id = ? AND position < ? ORDER BY position"
+        return [StoredEvent.from_json(body) for (body,) in self._db.execute(query, self.id, run_id, self._size)]
 
     def run_page(self, run_id: str, after: str | None, limit: int, backward: bool) -> list[StoredEvent] | None:
         low, high, order = 0, self._size, "DESC" * backward

@@ -16,10 +16,11 @@ import msgspec
 from ...core.envelope import StoredEvent, new_id, now_ms
 from ...core.errors import ArgumentError, ContextExpiredError, DuplicateRunError, FencedError
 from ..interface import ANY, AnyHead, StoreKey, context_busy, duplicate_run
-from ..ledger import NOBODY, CancelledInStoreError, ClaimLostError, Entry
+from ..ledger import NOBODY, CancelledInStoreError, Claim, ClaimLostError, Entry
 from ..run_info import RunSummary
 from .database import Connection
 from .events import SqlLog
+from .questions import write_waits_and_effects
 
 _BYTES_AT_ONCE = 32 * 1024 * 1024
 #: Joins `given` to its contexts.
@@ -82,6 +83,7 @@ def _append_part(db: Connection, appends: Sequence[Append]) -> Callable[[], list
     _insert_events(db, accepted)
     opened = _write_claims(db, accepted)
     _write_rows(db, accepted)
+    write_waits_and_effects(db, [append.entry for append in accepted if append.entry])
     gone = [append.key for index, append in enumerate(appends) if index in results or _only_withdraws(append)]
     _delete_if_empty(db, gone)
 
@@ -289,6 +291,21 @@ def _write_claims(db: Connection, appends: Sequence[Append]) -> Sequence[Any]:
         f" SELECT contexts.id, CASE waits WHEN 0 THEN 0 ELSE ({next_place}) + 2 * behind END, 0, 0, 0, {columns}"
         f" FROM {_CONTEXTS} RETURNING token, place",
     )
+
+
+def rejoin_lines(db: Connection, runs: Sequence[tuple[StoreKey, Claim]]) -> list[bool | None]:
+    """Put each run at the end of its line, and return whether it is first. None means that its claim is stale."""
+    _lock_contexts(db, dict.fromkeys((key for key, _ in runs), 0))
+    last = "SELECT max(place) FROM claims AS others WHERE others.context = claims.context"
+    rows = [(*claim, 2 * sum(key == other for other, _ in runs[:index])) for index, (key, claim) in enumerate(runs)]
+    places = db.with_rows(
+        "token, fence, behind",
+        rows,
+        f"UPDATE claims SET place = coalesce(place, coalesce(({last}) + 2, {_FIRST_PLACE}) + behind) FROM given"
+        f" WHERE {_HELD} RETURNING claims.token, place",
+    )
+    found = dict(places)
+    return [found[token] == _FIRST_PLACE if token in found else None for _, (token, _) in runs]
 
 
 #: Stores the reason for cancelling some runs. One that has no owner is then due, even if planes have refused it.

@@ -1,0 +1,26 @@
+"""Looking at Trio's task tree. `tests/core/test_tasks.py` fails if the two private attributes that it reads move."""
+
+from collections.abc import Callable
+
+from trio.lowlevel import Task
+
+
+def start_order(task: Task) -> int:
+    """A number that is higher for a task that was started later."""
+    return task._counter
+
+
+def is_held_up(task: Task, waits: Callable[[Task], int | None]) -> bool:
+    """Whether a task and all that it has started are in known waits, or only waiting for each other to exit.
+
+    For a task in a known wait, `waits` gives how many nurseries it had open before. Any others belong to the wait.
+    """
+    pending = [task]
+    while pending:
+        nurseries = (each := pending.pop()).child_nurseries
+        if (depth := waits(each)) is not None:
+            nurseries = nurseries[:depth]
+        elif not nurseries or not nurseries[-1]._parent_waiting_in_aexit or not nurseries[-1].child_tasks:
+            return False
+        pending += [child for nursery in nurseries for child in nursery.child_tasks]
+    return True

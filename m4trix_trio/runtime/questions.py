@@ -1,0 +1,204 @@
+"""Listing questions and answering them, for a plane (G28). On a store without claims, the plane also keeps them."""
+
+import bisect
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any, Self, TypeVar
+
+import attrs
+import msgspec
+import trio
+
+from ..core import checks
+from ..core.envelope import StoredEvent, new_id
+from ..core.errors import EventValidationError, QuestionClosedError, UnknownQuestionError
+from ..core.events import EventSpec, declared_spec, outside_spec
+from ..core.hosting import checkpoint
+from ..core.principal import Principal
+from ..stores import Listing, StoreKey
+from ..stores.questions import Answer, QuestionFilter, QuestionStore, StoredQuestion
+from ..wiring.routes import Routes
+
+T = TypeVar("T")
+
+PAGE_QUESTIONS = 200
+#: A plane that keeps its own questions can tell this many closed ones from unknown ones.
+REMEMBERED_QUESTIONS = 10_000
+
+
+@attrs.frozen
+class QuestionInfo:
+    """An open question. `run_id` and `context_id` are those of the run that no agent started, even if a child asks."""
+
+    id: str
+    run_id: str
+    context_id: str
+    principal_id: str | None
+    #: The role that may answer. With none, the run's principal may.
+    of: str | None
+    #: The name of its event.
+    name: str
+    asked_at: datetime
+    #: The names of the events that answer it.
+    expects: tuple[str, ...]
+    event: StoredEvent = attrs.field(repr=False)
+
+    def decode(self, event_type: type[T]) -> T:
+        """Return the typed payload of the question."""
+        return self.event.decode(event_type)
+
+    @classmethod
+    def _of(cls, stored: StoredQuestion) -> Self:
+        ids = stored.id, stored.run_id, stored.key.context_id, stored.key.principal_id
+        asked_at = datetime.fromtimestamp(stored.asked / 1_000_000, UTC)
+        return cls(*ids, stored.role, stored.event.name, asked_at, tuple(stored.expects), stored.event)
+
+
+@attrs.frozen
+class QuestionDesk:
+    store: QuestionStore
+    routes: Routes
+    #: A network with no name sees the questions of all.
+    network: str | None
+    max_event_bytes: float
+    #: Called after an answer is accepted.
+    on_answer: Callable[[], None]
+
+    def list(self, by: Principal | None, context_id: str | None) -> Listing[QuestionInfo]:
+        context_id = None if context_id is None else checks.identifier("context_id", context_id)
+        wanted = self._filter(by, context_id)
+
+        async def read(after: StoredQuestion | None) -> tuple[Iterable[QuestionInfo], StoredQuestion | None]:
+            page = await self.store.open_questions(wanted, after, PAGE_QUESTIONS)
+            return map(QuestionInfo._of, page), page[-1] if len(page) == PAGE_QUESTIONS else None
+
+        return Listing(read)
+
+    async def find(self, id: str, wanted: QuestionFilter) -> StoredQuestion:
+        await checkpoint()
+        found = await self.store.question(checks.identifier("A question's id", id), self.network)
+        if found is None or not wanted.allows(found[0]):
+            raise UnknownQuestionError(f"There is no question {id!r} for this principal. See plane.questions().")
+        if not found[1]:
+            raise _closed(id)
+        return found[0]
+
+    async def answer(self, id: str, payload: object, by: Principal | None) -> None:
+        spec = outside_spec(payload)
+        data = spec.codec.encode(payload, self.max_event_bytes)[1]
+        await self._store(await self.find(id, self._filter(by)), spec.name, data, by, spec)
+
+    async def answer_raw(self, id: str, data: object, name: str | None, by: Principal | None) -> None:
+        question = await self.find(id, self._filter(by))
+        if name is None and len(question.expects) > 1:
+            raise _wrong_type(question, "Give the answer's name, since there are several")
+        name = next(iter(question.expects)) if name is None else name
+        spec = self._expected(question, name, None)
+        payload = spec.codec.parse(data, self.max_event_bytes)
+        await self._store(question, name, spec.codec.encode(payload, self.max_event_bytes)[1], by, spec)
+
+    async def reply(self, key: StoreKey, id: str, name: str, data: bytes, spec: EventSpec) -> None:
+        """An event that is published into a run with a question's id is an answer by the run's principal."""
+        by = None if key.principal_id is None else Principal(key.principal_id)
+        await self._store(
+            await self.find(id, QuestionFilter(self.network, key.context_id, key.namespace)), name, data, by, spec
+        )
+
+    def _filter(self, by: Principal | None, context_id: str | None = None) -> QuestionFilter:
+        if by is None:
+            return QuestionFilter(self.network, context_id)
+        namespace, roles = StoreKey.namespace_of(by), by.claims.get("roles", ())
+        roles = [roles] if isinstance(roles, str | Mapping) or not isinstance(roles, Collection) else roles
+        texts = [role for role in roles if isinstance(role, str) and role == checks.encodable(role)]
+        return QuestionFilter(self.network, context_id, namespace, texts)
+
+    def _expected(self, question: StoredQuestion, name: str, given: EventSpec | None) -> EventSpec:
+        if name not in question.expects:
+            raise _wrong_type(question, f'"{checks.encodable(name)[:80]}" does not answer it')
+        if (spec := declared_spec(name, question.expects[name]) or self.routes.specs.get(name) or given) is None:
+            raise EventValidationError(
+                f'This program has no class for "{name}", so it cannot check the answer. '
+                f"Import {question.expects[name]}.",
+                event_name=name,
+                reason="undeclared",
+            )
+        return spec
+
+    async def _store(
+        self, question: StoredQuestion, name: str, data: bytes, by: Principal | None, spec: EventSpec
+    ) -> None:
+        for reader in {self._expected(question, name, spec), self.routes.specs.get(name, spec)} - {spec}:
+            reader.decode(data)  # the asker's class, and the network's, may not be the caller's
+        if not await self.store.answer(
+            Answer(question.id, name, msgspec.Raw(data), None if by is None else by.id, new_id())
+        ):
+            raise _closed(question.id)
+        self.on_answer()
+
+
+def _closed(id: str) -> QuestionClosedError:
+    return QuestionClosedError(f"The question {id!r} has been answered, or is no longer being asked.")
+
+
+def _wrong_type(question: StoredQuestion, problem: str) -> EventValidationError:
+    expected = ", ".join(f'"{name}"' for name in question.expects)
+    message = f'The question "{question.event.name}" expects {expected}. {problem}.'
+    return EventValidationError(message, event_name=question.event.name, reason="undeclared")
+
+
+class QuestionsInMemory:
+    """The `QuestionStore` and the `QuestionKeeper` of a plane whose store has no claims."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, tuple[StoredQuestion, Callable[[Answer], None]]] = {}
+        self._in_order: list[StoredQuestion] = []
+        self._answered: dict[str, Answer] = {}
+        self._closed: OrderedDict[str, StoredQuestion] = OrderedDict()
+
+    def note_question(self, question: StoredQuestion, on_answer: Callable[[Answer], None]) -> None:
+        self._open[question.id] = question, on_answer
+        bisect.insort(self._in_order, question, key=_order)
+
+    def note_closed(self, id: str) -> None:
+        self._answered.pop(id, None)
+        if (found := self._open.pop(id, None)) is not None:
+            del self._in_order[bisect.bisect_left(self._in_order, _order(found[0]), key=_order)]
+            self._closed[id] = found[0]
+            if len(self._closed) > REMEMBERED_QUESTIONS:
+                self._closed.popitem(last=False)
+
+    def note_all_closed(self, ids: Collection[str]) -> None:
+        for id in ids:
+            self.note_closed(id)
+
+    async def open_questions(
+        self, wanted: QuestionFilter, after: StoredQuestion | None, limit: int
+    ) -> list[StoredQuestion]:
+        first, found = 0 if after is None else bisect.bisect_right(self._in_order, _order(after), key=_order), []
+        for index in range(first, len(self._in_order)):
+            if wanted.allows(question := self._in_order[index]):
+                found.append(question)
+                if len(found) == limit:
+                    break
+        return found
+
+    async def question(self, id: str, network: str | None) -> tuple[StoredQuestion, bool] | None:
+        if id in self._open:
+            return self._open[id][0], True
+        return (self._closed[id], False) if id in self._closed else None
+
+    async def answer(self, answer: Answer) -> bool:
+        if (found := self._open.get(answer.question_id)) is not None:
+            self.note_closed(answer.question_id)
+            self._answered[answer.question_id] = answer
+            found[1](answer)
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        return found is not None
+
+    async def answer_of(self, id: str) -> Answer | None:
+        return self._answered.get(id)
+
+
+def _order(question: StoredQuestion) -> tuple[int, Any]:
+    return question.asked, question.id

@@ -1,0 +1,192 @@
+"""The effect log of one invocation: what it records, and how a rerun is held to what is stored (G22).
+
+The store always has a prefix of what an attempt did. So a faithful rerun repeats all that is stored of a scope without
+finishing anything new there.
+
+- If the scope has one task, its effects have one order. Anything but the next stored effect is a contradiction.
+- If it has several, a new effect waits until the others have repeated the rest. If they cannot, or if the scope returns
+  first, that is a contradiction. But the agent's own lock may be keeping them back, so while any task of the scope is
+  somewhere unknown, the new effect goes ahead after `PATIENCE_SECONDS` without progress.
+"""
+
+import bisect
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+import msgspec
+import trio
+from trio.lowlevel import Task
+
+from ...agents.scopes import Effect, Normalize, Outcome, Past, Scope, State
+from ...core.errors import DivergedError
+from ...core.scheduling import Alarm
+from ...core.tasks import is_held_up
+from . import records
+from .journal import Note
+from .past import OPTIONAL, Rerun, ScopePast, StoredEffect, describe
+from .records import EffectRecord
+
+PATIENCE_SECONDS = 1.0
+#: A stored outcome is given once no earlier one has been asked for in this many turns of the scheduler.
+QUIET_TURNS = 6
+#: The store must have these soon, since a deadline is in them.
+_TIMED = ("sleep", "wait", "request")
+
+
+class Recorder(NamedTuple):
+    """What the log needs of its run."""
+
+    #: Takes a note, the place that it must not be stored before, and whether it needs a write of its own.
+    note: Callable[[Note, int, bool], int]
+    #: Waits until the note with this number is stored, or with None all.
+    stored: Callable[[int | None], Awaitable[None]]
+    place: Callable[[], int]
+    is_open: Callable[[], bool]
+    diverge: Callable[[str], DivergedError]
+
+
+class _Replay:
+    """One scope of a rerun."""
+
+    def __init__(self, past: ScopePast) -> None:
+        self.past = past
+        #: Set once new effects may go ahead.
+        self.is_over = trio.Event()
+        self.held: list[Callable[[], object]] = []
+        #: The tasks that can repeat nothing more until something new finishes, with their nurseries before that.
+        self.blocked: dict[Task, int] = {}
+        if not past.unrepeated:
+            self.is_over.set()
+
+    def finish(self) -> None:
+        self.is_over.set()
+        held, self.held = self.held, []
+        for act in held:
+            act()
+
+
+class InvocationEffects:
+    def __init__(self, agent_id: str, trigger: int, run: Recorder, rerun: Rerun | None, is_lenient: bool) -> None:
+        """It `is_lenient` in a run that format 2 began, which stored no scopes, and let a rerun differ."""
+        self._agent_id, self._trigger, self._run = agent_id, trigger, run
+        self._rerun, self._is_lenient = rerun, is_lenient
+        self._replays = {} if rerun is None else {id: _Replay(past) for id, past in rerun.scopes.items()}
+        #: The stored outcomes that tasks are asking for, latest first.
+        self._asked_for: list[tuple[int, Alarm]] = []
+        self._last_begun: tuple[Effect, int] | None = None
+
+    # Comparing
+
+    def recall(self, effect: Effect, normalize: Normalize | None) -> Past | None:
+        scope = effect.scope
+        if self._rerun is None or not self._run.is_open():
+            return None
+        replay = self._replays.get("" if self._is_lenient and effect.kind in ("emit", "request") else scope.id)
+        found = None if replay is None else replay.past.find(effect, normalize, in_any_order=self._is_lenient)
+        if self._is_lenient and not found and self._rerun.repeats_format_2(effect):
+            return Past("", outcome=Outcome("succeeded", b"null", 0))
+        if replay is not None and not self._is_lenient:
+            self._check(effect, found, replay)
+        return found.as_past(trio.current_time() - records.wall_clock()) if found else None
+
+    def _check(self, effect: Effect, found: StoredEffect | None, replay: _Replay) -> None:
+        unrepeated, now = replay.past.unrepeated, describe(effect.kind, effect.name)
+        if effect.kind in ("request", "question") and replay.past.is_ambiguous(effect):
+            raise self._run.diverge(f"two of its tasks made {now} with equal payloads, which cannot be told apart")
+        is_optional = effect.kind in OPTIONAL or (found is not None and not found.must_be_repeated)
+        expected = next(iter(unrepeated), found)
+        if expected is not None and expected is not found and not is_optional and effect.scope.is_sequential:
+            if (expected.record.kind, expected.name) == (effect.kind, effect.name):
+                raise self._run.diverge(f"{now} has other values than before")
+            raise self._run.diverge(f"it came to {now} where before it had {expected}")
+        if found is not None and found in unrepeated:
+            del unrepeated[found]
+            if not unrepeated:
+                replay.finish()
+
+    def _unfinished_replay(self, scope: Scope) -> _Replay | None:
+        replay = None if self._is_lenient else self._replays.get(scope.id)
+        return None if replay is None or replay.is_over.is_set() else replay
+
+    async def before_doing(self, effect: Effect) -> None:
+        if (replay := self._unfinished_replay(scope := effect.scope)) is None:
+            return
+        if effect.past is not None and effect.past.cancellations:  # more may follow once it is cancelled again
+            return
+        task = scope.waiting_task
+        replay.blocked[task] = len(task.child_nurseries)
+        while effect.past is None and not replay.is_over.is_set() and not scope.is_sequential:
+            left = len(replay.past.unrepeated)
+            with trio.move_on_after(PATIENCE_SECONDS):
+                await replay.is_over.wait()
+            if left == len(replay.past.unrepeated) and not replay.is_over.is_set():
+                if effect.kind not in OPTIONAL and is_held_up(scope.task, replay.blocked.get):
+                    raise self._not_repeated(replay)
+                replay.finish()
+
+    def when_sure(self, scope: Scope, act: Callable[[], object]) -> None:
+        if (replay := self._unfinished_replay(scope)) is None:
+            act()
+        elif scope.is_sequential:
+            raise self._not_repeated(replay)
+        else:
+            replay.held.append(act)
+
+    def close_scope(self, scope: Scope, has_returned: bool) -> None:
+        replay = None if self._is_lenient else self._replays.pop(scope.id, None)
+        if replay is not None and replay.past.unrepeated and has_returned and self._run.is_open():
+            raise self._not_repeated(replay)
+
+    def _not_repeated(self, replay: _Replay) -> DivergedError:
+        return self._run.diverge(f"it did not repeat {next(iter(replay.past.unrepeated))}")
+
+    async def in_stored_order(self, scope: Scope, outcome: Outcome) -> None:
+        if all(each.is_sequential for each in scope.and_ancestors()):
+            return
+        asked_for, entry, quiet = self._asked_for, (outcome.position, Alarm()), 0
+        bisect.insort(asked_for, entry, key=lambda each: -each[0])
+        try:
+            while quiet < QUIET_TURNS:
+                quiet = quiet + 1 if asked_for[-1] is entry else 0
+                if quiet:
+                    await trio.lowlevel.checkpoint()
+                else:
+                    await entry[1].wait()
+        finally:
+            asked_for.pop() if asked_for[-1] is entry else asked_for.remove(entry)
+            if asked_for:
+                asked_for[-1][1].ring()
+
+    # Recording
+
+    def record(self, effect: Effect, event: int) -> None:
+        if not self._run.is_open() or (effect.kind == "emit" and not effect.scope.id):
+            return
+        left = effect.deadline - trio.current_time()
+        record = self._new_record(
+            effect,
+            name="" if event else effect.name,
+            input=records.NULL if event else msgspec.Raw(effect.input),
+            number=effect.number,
+            event=event,
+            deadline=None if left == math.inf else records.wall_clock() + left,
+            is_twin=effect.is_twin,
+        )
+        self._last_begun = effect, self._run.note(record, record.after, effect.kind in _TIMED)
+
+    def record_end(self, effect: Effect, state: State, value: bytes) -> None:
+        if (replay := self._replays.get(effect.scope.id)) is not None:
+            replay.blocked.pop(effect.scope.waiting_task, None)
+        if self._run.is_open():
+            record = self._new_record(effect, state=state, value=msgspec.Raw(value))
+            self._run.note(record, record.after, effect.kind not in (*OPTIONAL, "request"))
+
+    def _new_record(self, effect: Effect, event: int = 0, **fields: Any) -> EffectRecord:
+        place, at = event or self._run.place(), round(records.wall_clock(), 3)
+        ids = self._agent_id, self._trigger, effect.kind, effect.scope.id, effect.key
+        return EffectRecord(*ids, event=event, after=place, at=at, **fields)
+
+    async def stored(self, but: Effect | None = None) -> None:
+        last = self._last_begun
+        await self._run.stored(last[1] - 1 if last is not None and last[0] is but else None)
