@@ -101,7 +101,7 @@ from .runtime.handles.run import EventStream, Run
 from .runtime.network import AgentNetwork, PlaneOptions
 from .runtime.options import RunOptions
 from .runtime.plane import Plane, PlaneStatistics, Session
-from .runtime.questions import QuestionInfo
+from .runtime.questions import Inbox, QuestionInfo, QuestionPage
 from .runtime.run.readers import EventReader
 from .stores import EventPage, History, RunInfo
 from .wiring import proxy
@@ -150,6 +150,7 @@ __all__ = [
     "FoldDecodeError",
     "FoldReadError",
     "History",
+    "Inbox",
     "InvocationError",
     "Issue",
     "LimitOptions",
@@ -172,6 +173,7 @@ __all__ = [
     "Question",
     "QuestionClosedError",
     "QuestionInfo",
+    "QuestionPage",
     "ReaderBusyError",
     "ReplyTimeoutError",
     "ReservedEventNameError",

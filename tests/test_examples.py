@@ -1,5 +1,6 @@
 import os
 import re
+import runpy
 import signal
 import socket
 import subprocess
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import trio
 
 from benchmarks.servers import Postgres, Redis
 from tests.kit import needs_server
@@ -126,16 +128,34 @@ def test_the_patterns_page_has_each_examples_own_diagram(example):
     assert f"```mermaid\n{diagram}```" in (ROOT / "docs/patterns.md").read_text(encoding="utf-8")
 
 
-def test_of_two_answers_to_a_slow_approval_the_first_wins(tmp_path):
+def test_a_slow_approval_is_paid_once_however_many_answer(tmp_path):
     def command(*arguments):
-        return run("examples/slow_approval.py", tmp_path / "orders.db", *arguments).stdout
+        return run("examples/slow_approval.py", tmp_path / "orders.db", *arguments)
 
-    assert command("request", "a", 25) == command("request", "b", 25) == "The refund of 25 is waiting for an answer.\n"
-    assert (
-        command("reject", "a") + command("approve", "a")
-        == "The refund of 25 is rejected.\nToo late. The refund of 25 is rejected.\n"
-    )
+    assert command("request", "a", 25).stdout == "Mail to managers: Please decide on 25 for order a.\n"
+    assert command("list").stdout == "Order a: 25, waiting for the managers.\n"
+    assert "not waiting for the guests" in command("approve", "a", "--by", "eve", "--role", "guests").stderr
     with ThreadPoolExecutor() as pool:
-        at_once = list(pool.map(command, ["approve", "reject"], "bb"))
-    assert len({said.removeprefix("Too late. ") for said in at_once}) == 1
-    assert any(said.startswith("Too late.") for said in at_once)
+        at_once = list(pool.map(lambda name: command("approve", "a", "--by", name), ["mia", "max"]))
+    assert sorted(each.returncode for each in at_once) == [0, 1]
+    assert sorted("".join(each.stdout for each in at_once).splitlines()) == [
+        "Mail to the customer: Your refund for order a was approved.",
+        "Paid 25 for order a.",
+    ]
+
+
+async def test_a_slow_approval_reminds_and_escalates_and_then_gives_up(autojump_clock, capsys):
+    example = runpy.run_path(str(ROOT / "examples/slow_approval.py"))
+    async with example["network"].run() as plane:
+        refund = await plane.start(example["RefundRequested"]("a", 25))
+        await trio.sleep(2.5 * example["PATIENCE"])
+        assert [question.of async for question in plane.questions()] == ["directors"]
+        assert not (await refund.wait()).result(example["RefundSettled"]).paid
+    assert capsys.readouterr().out.splitlines() == [
+        *(
+            f"Mail to {role}: {mail} decide on 25 for order a."
+            for role in ("managers", "directors")
+            for mail in ("Please", "Reminder: please")
+        ),
+        "Mail to the customer: Your refund for order a was not decided in time.",
+    ]

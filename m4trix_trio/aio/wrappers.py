@@ -213,6 +213,8 @@ class Bridge(_Wrapper[m.Bridge]):
     start_once = _entered(m.Bridge.start_once, Feed)
     cancel_queued = _direct(m.Bridge.cancel_queued)
     cancel_by_id = _awaited(m.Bridge.cancel_by_id)
+    questions = _awaited(m.Bridge.questions)
+    answer = _awaited(m.Bridge.answer)
 
     def follow(
         self, run: Run, *, after: str | None = None, client: str | None = None

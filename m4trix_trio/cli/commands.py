@@ -16,9 +16,9 @@ import trio
 from m4trix_trio import NetworkWiringError, Principal, UnknownSessionError
 from m4trix_trio.stores import RunQuery, StoreKey
 
-from . import chat, inspect, runs, usage
+from . import chat, inspect, questions, runs, usage
 from .database import Database
-from .loading import load, load_network
+from .loading import load, load_network, load_networks
 from .models import choose_model
 from .terminal import as_line, as_text
 
@@ -258,6 +258,44 @@ def cancel(run_id: str, reason: str, db: Database, **filters: Any) -> None:
     trio.run(runs.cancel_run, db, _query(**filters), run_id, principal, reason)
 
 
+@commands.command("questions")
+@click.option("--of", "role", metavar="ROLE", help="Only those for this role.")
+@click.option("--name", help="Only those whose event has this name.")
+@click.option("--limit", type=click.IntRange(0), help="At most so many; 0 is all. By default 50, or all as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines, with whole payloads.")
+@run_filters
+def print_questions(limit: int | None, as_json: bool, db: Database, **filters: Any) -> None:
+    """List the open questions of every network, oldest first. It changes nothing."""
+    if filters["principal"] is not None and filters["anonymous"]:
+        raise click.UsageError("Give --principal or --anonymous, not both.")
+    limit = (0 if as_json else 50) if limit is None else limit
+    trio.run(questions.print_questions, db, questions.Filters(**filters), limit, as_json)
+
+
+@commands.command()
+@click.argument("target", metavar="MODULE:NAME")
+@click.argument("question_id", metavar="QUESTION")
+@click.argument("payload", metavar="JSON")
+@click.option("--name", help="The answer's event, if several could answer.")
+@click.option(
+    "--by", metavar="ID", help="Answer as this principal, who must be allowed to. By default you are trusted."
+)
+@click.option("--role", "roles", multiple=True, help="A role that --by has. It may be given several times.")
+@db_option
+def answer(
+    target: str, question_id: str, payload: str, name: str | None, by: str | None, roles: tuple[str, ...], db: Database
+) -> None:
+    """Answer a question with a JSON payload, or with - from standard input. It runs no agent.
+
+    MODULE:NAME is the network, or what `serve` takes. It is imported for the class that checks the answer.
+    """
+    if roles and by is None:
+        raise click.UsageError("--role says what --by may answer. Give --by too.")
+    principal = None if by is None else Principal(by, {"roles": list(roles)})
+    data = sys.stdin.buffer.read() if payload == "-" else payload
+    trio.run(questions.answer, db, load_networks(target), question_id, data, name, principal)
+
+
 @commands.command()
 @click.argument("target", metavar="MODULE:NAME")
 def check(target: str) -> None:
@@ -287,6 +325,11 @@ def graph(target: str) -> None:
 )
 @click.option("--recover", is_flag=True, help="Finish the runs of servers that died, and hand over this one's.")
 @click.option("--lease", type=float, default=10.0, show_default=True, help="Seconds of silence before runs are taken.")
+@click.option(
+    "--unload-after",
+    type=click.FloatRange(0),
+    help="With --recover, seconds that a run waits before it leaves memory. By default that of expose, or 60.",
+)
 @db_option
 def serve(target: str, host: str, port: int, grace: float, redis: str | None, db: Database, **recovery: Any) -> None:
     """Serve a network, what expose returns, or a Starlette or FastAPI app that mounts that.
@@ -300,6 +343,10 @@ def serve(target: str, host: str, port: int, grace: float, redis: str | None, db
     logger.handlers.clear()  # a server's log keeps its tracebacks
     app, exposed = apps.app_for(load(target))
     has_db = click.get_current_context().get_parameter_source("db") is not click.core.ParameterSource.DEFAULT
+    if recovery["unload_after"] is None:
+        del recovery["unload_after"]
+    elif not recovery["recover"]:
+        raise click.UsageError("--unload-after needs --recover, since only a run that can be recovered leaves memory.")
     if (has_db or redis or recovery["recover"]) and any(each.was_given_plane for each in exposed):
         raise click.ClickException(
             "--db, --redis and --recover cannot apply to a network that is exposed with plane=. Leave that out, and "

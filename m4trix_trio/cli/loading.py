@@ -35,3 +35,13 @@ def load_network(target: str) -> AgentNetwork:
     if not isinstance(network := load(target), AgentNetwork):
         raise click.ClickException(f"{target} is a {type(network).__name__}, not what AgentNetwork.setup returns.")
     return network
+
+
+def load_networks(target: str) -> list[AgentNetwork]:
+    """The network itself, or those of an app that `serve` would take."""
+    logging.getLogger("m4trix_trio").setLevel(logging.ERROR)
+    if isinstance(loaded := load(target), AgentNetwork):
+        return [loaded]
+    from .apps import app_for  # it needs the http extra
+
+    return [each.network for each in app_for(loaded)[1]]

@@ -4,6 +4,7 @@ A value that fails is split into its fields or items, and each is decoded alone 
 from a client, so the search is bounded. What it does not reach goes unreported, but the first fault is always there.
 """
 
+import math
 import typing
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -32,6 +33,16 @@ _SEQUENCES = inspect.ListType | inspect.SetType | inspect.FrozenSetType | inspec
 
 #: A step of a path, the type that is declared there, and the JSON that was found there.
 _Part = tuple[str, Any, msgspec.Raw]
+
+
+def parse_listing_issues(codec: Codec, data: object, max_bytes: float = math.inf) -> Any:
+    """`codec.parse`, but its error has every fault and not only the first."""
+    try:
+        return codec.parse(data, max_bytes)
+    except EventValidationError as error:
+        if not isinstance(data, str | bytes | bytearray | memoryview) or len(data) <= max_bytes:
+            add_other_issues(error, codec.type, data)
+        raise
 
 
 def add_other_issues(error: EventValidationError, declared: Any, data: object) -> None:

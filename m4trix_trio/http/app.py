@@ -31,7 +31,13 @@ Resources = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContext
 GivenPlane = Plane | aio.Plane | Callable[[], Plane | aio.Plane]
 
 GRACE = 2.5
-_ROUTES = {"": ("stream", "GET, POST"), "/reply": ("reply", "POST"), "/cancel": ("cancel", "POST")}
+_ROUTES = {
+    "": ("stream", "GET, POST"),
+    "/reply": ("reply", "POST"),
+    "/cancel": ("cancel", "POST"),
+    "/questions": ("questions", "GET"),
+    "/answer": ("answer", "POST"),
+}
 
 
 class ExposedNetwork:
@@ -48,6 +54,7 @@ class ExposedNetwork:
         origins: Origins,
         plane: GivenPlane | None,
         resources: Resources | None,
+        plane_options: dict[str, Any],
     ) -> None:
         self.network = network
         #: Inside the block of `open`, what that gave.
@@ -57,6 +64,7 @@ class ExposedNetwork:
         self._origins = origins
         self._given = plane
         self._resources = resources
+        self._plane_options = plane_options
         self._defaults: dict[str, Any] = {}
         self._is_open = False
         self._endpoint = None if plane is None or callable(plane) else endpoint_for(_on_trio(plane))
@@ -79,7 +87,7 @@ class ExposedNetwork:
         """
         if self._given is not None or self._is_open:
             raise ArgumentError("This app has a plane already.")
-        options = {**self._defaults, **options}
+        options = {**self._plane_options, **self._defaults, **options}
         if not isinstance(grace := options.pop("grace", GRACE), int | float) or not grace >= 0:
             raise ArgumentError(f"grace must be a number of seconds from 0, not {grace!r}.")
         self._is_open = True

@@ -24,6 +24,7 @@ from . import ids
 from .clients import client_of
 from .exchange import Exchange
 from .origins import refuse_prefetch
+from .questions import page_as_json, wanted_page
 from .refusals import Refusal, invalid
 from .sse import end_unstarted, keep_alive, write_stream
 
@@ -33,6 +34,10 @@ OnRequest = Callable[[Request, Any], Any]
 def _model_fields(model: Any) -> object:
     """What `on_request` returns may hold Pydantic models."""
     return model.model_dump(mode="json", by_alias=True)
+
+
+def _not_issued() -> Refusal:
+    return Refusal(404, "context_not_found", message="Without a principal, only a context id from this server will do.")
 
 
 @attrs.frozen(kw_only=True)
@@ -104,6 +109,26 @@ class Endpoint:
         await self.bridge.cancel_by_id(run_id, "client-cancel", context_id=context_id, principal=principal)
         await exchange.respond(202, b"{}", ids.headers(context_id, run_id))
 
+    async def questions(self, exchange: Exchange, principal: Principal | None) -> None:
+        context_id = self._context_of_questions(exchange.request, principal)
+        after, limit = wanted_page(exchange.request)
+        page = await self.bridge.questions(principal=principal, context_id=context_id, after=after, limit=limit)
+        await exchange.respond(200, page_as_json(page, principal), {"cache-control": "no-store"})
+
+    async def answer(self, exchange: Exchange, principal: Principal | None) -> None:
+        context_id = self._context_of_questions(exchange.request, None) if principal is None else None
+        await self.bridge.answer(await exchange.body(), principal=principal, context_id=context_id)
+        await exchange.respond(202, b"{}")
+
+    def _context_of_questions(self, request: Request, principal: Principal | None) -> str | None:
+        context_id = ids.given_id(request, "x-context-id", "contextId")
+        if principal is None:
+            if context_id is None:
+                raise invalid([Issue("contextId", "Expected the id that the stream's headers gave, or a principal")])
+            if not ids.ISSUED.fullmatch(context_id):
+                raise _not_issued()
+        return context_id
+
     async def _start_event(self, request: Request, body: bytes) -> object:
         if self.on_request is None:
             return self.bridge.decode_trigger(body)
@@ -128,9 +153,7 @@ class Endpoint:
             if (await self.plane.history(context_id).context(limit=1)).events:
                 return context_id
             self._name_context(context_id, None)
-        raise Refusal(
-            404, "context_not_found", message="Without a principal, only a context id from this server will do."
-        )
+        raise _not_issued()
 
     def _name_context(self, context_id: str, principal: Principal | None) -> None:
         """The in-memory store drops a named context last, and raises `ContextExpiredError` if it already has."""

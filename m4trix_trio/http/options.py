@@ -39,6 +39,7 @@ def expose(
     allowed_origins: Iterable[str] = (),
     heartbeat: float = 15.0,
     reconnect_window: float = 30.0,
+    unload_after: float | None = None,
     max_runs: float = 10_000,
     max_runs_per_user: float | None = None,
     **limits: Unpack[LimitOptions],
@@ -55,6 +56,11 @@ def expose(
         raise ArgumentError("trigger_events needs at least one event type, or no request could start a run.")
     if plane is not None and resources is not None:
         raise ArgumentError("Give the resources to the plane that you open, not to expose.")
+    if unload_after is not None:
+        if plane is not None:
+            raise ArgumentError("Give unload_after to the plane that you open, not to expose.")
+        if isinstance(unload_after, bool) or not isinstance(unload_after, int | float) or not unload_after >= 0:
+            raise ArgumentError(f"unload_after must be a number of seconds from 0, or math.inf, not {unload_after!r}.")
     if auth is not None and not any(map(inspect.iscoroutinefunction, (auth, type(auth).__call__))):
         raise ArgumentError("auth must be an `async def` function of the request.")
     if isinstance(heartbeat, bool) or not isinstance(heartbeat, int | float) or not heartbeat > 0:
@@ -82,4 +88,5 @@ def expose(
             log=partial(log_error, network),
         )
 
-    return ExposedNetwork(network, endpoint_for, auth, Origins(allowed_origins), plane, resources)
+    plane_options = {} if unload_after is None else {"unload_after": unload_after}
+    return ExposedNetwork(network, endpoint_for, auth, Origins(allowed_origins), plane, resources, plane_options)

@@ -12,6 +12,7 @@ from m4trix_trio import (
     EventValidationError,
     Issue,
     PlaneClosedError,
+    QuestionClosedError,
     RunCancelledError,
     RunEndedError,
     RunFailedError,
@@ -21,6 +22,7 @@ from m4trix_trio import (
     StoreError,
     TooManyRunsError,
     TransportError,
+    UnknownQuestionError,
     UnknownRunError,
 )
 
@@ -36,6 +38,8 @@ class Refusal(Exception):
 _KNOWN: dict[type[Exception], tuple[int, str]] = {
     UnknownRunError: (404, "run_not_found"),
     RunUnavailableError: (404, "run_not_found"),
+    UnknownQuestionError: (404, "question_not_found"),
+    QuestionClosedError: (409, "question_closed"),
     ContextBusyError: (409, "context_busy"),
     RunCancelledError: (409, "run_cancelled"),
     RunEndedError: (409, "run_ended"),

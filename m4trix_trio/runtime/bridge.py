@@ -7,8 +7,8 @@ ids always come from the proxy's own code.
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Unpack
 
@@ -17,7 +17,7 @@ import msgspec
 import trio
 
 from ..core import checks
-from ..core.bad_fields import add_other_issues
+from ..core.bad_fields import parse_listing_issues
 from ..core.codec import Codec
 from ..core.errors import (
     ArgumentError,
@@ -29,6 +29,7 @@ from ..core.errors import (
     RefusalReason,
     RunHandedOverError,
     TooManyRunsError,
+    UnknownQuestionError,
     UnknownRunError,
 )
 from ..core.events import listed, outside_spec, own_spec
@@ -44,6 +45,7 @@ from .handles.locator import Locator, known_here
 from .handles.run import Run, attach, cancel_and_confirm, handle_of, locator_of
 from .lookout import NOTE_SECONDS
 from .options import RunOptions
+from .questions import PAGE_QUESTIONS, QuestionPage
 from .quota import Quota
 from .run.idle import IdleTimer
 from .run.readers import PacingReader
@@ -60,11 +62,18 @@ class _Inbound(msgspec.Struct, rename="camel"):
     correlation_id: str | None = None
 
 
+class _Answer(msgspec.Struct):
+    id: str
+    name: str | None = None
+    payload: Any = {}
+
+
 class _Verbatim(msgspec.Struct):
     payload: msgspec.Raw = msgspec.Raw(b"{}")
 
 
 _INBOUND = Codec(_Inbound, "the message")
+_ANSWER = Codec(_Answer, "the answer")
 _VERBATIM = msgspec.json.Decoder(_Verbatim)
 _JSON = str | bytes | bytearray | memoryview
 
@@ -74,12 +83,21 @@ def _invalid(path: str, message: str, reason: RefusalReason = "invalid-payload")
     return EventValidationError(f"The message is not valid at {issue}.", reason=reason, issues=[issue])
 
 
-def _parse(codec: Codec, data: object, max_bytes: float = math.inf) -> Any:
+def _payload_of(data: object, decoded: object) -> object:
+    """From JSON, the payload's own bytes, since a number that has been through a float may have lost digits."""
+    if isinstance(decoded, _JSON):  # a codec would read it as JSON a second time
+        raise _invalid("$", "Expected `object`, got `str`")
+    return bytes(_VERBATIM.decode(data).payload) if isinstance(data, _JSON) else decoded
+
+
+@contextmanager
+def _issues_under_payload() -> Iterator[None]:
+    """An event of the wrong name is a fault of the message around the payload, and keeps its path."""
     try:
-        return codec.parse(data, max_bytes)
+        yield
     except EventValidationError as error:
-        if not isinstance(data, _JSON) or len(data) <= max_bytes:
-            add_other_issues(error, codec.type, data)
+        if error.reason != "undeclared":
+            error.issues = [msgspec.structs.replace(issue, path=f"$.payload{issue.path[1:]}") for issue in error.issues]
         raise
 
 
@@ -162,7 +180,8 @@ class Bridge:
     def decode_trigger(self, data: object) -> Any:
         """Return the start event in the data: the payload if there is one trigger event, and else `{name, payload}`."""
         if len(self._plan.triggers) == 1:
-            return _parse(next(iter(self._plan.triggers.values())).codec, data, self._env.max_event_bytes)
+            (route,) = self._plan.triggers.values()
+            return parse_listing_issues(route.codec, data, self._env.max_event_bytes)
         return self._decode(data, self._plan.triggers)[0]
 
     @asynccontextmanager
@@ -292,7 +311,35 @@ class Bridge:
                 checks.identifier("correlationId", correlation_id)
             except ArgumentError:
                 raise _invalid("$.correlationId", "Expected the correlationId of the request") from None
-        await run.publish(payload, channel=route.channels, correlation_id=correlation_id)
+        with _issues_under_payload():
+            await run.publish(payload, channel=route.channels, correlation_id=correlation_id)
+
+    async def questions(
+        self, *, principal: Principal | None, context_id: str | None = None, after: str | None = None, limit: int = 50
+    ) -> QuestionPage:
+        """A page of the open questions that a client may answer, of at most 200.
+
+        With no principal the client is anonymous, and has only the questions without a role in its `context_id`.
+        """
+        desk, limit = self._services.questions, int(min(checks.count("limit", limit), PAGE_QUESTIONS))
+        return await desk.page(desk.filter_for_client(principal, context_id), after, limit)
+
+    async def answer(self, data: object, *, principal: Principal | None, context_id: str | None = None) -> None:
+        """Answer one of the client's `questions` with `{id, payload}`, and `name` if several events could answer it.
+
+        Raises `UnknownQuestionError`, `QuestionClosedError`, or `EventValidationError` with all its `issues`.
+        """
+        desk = self._services.questions
+        wanted = desk.filter_for_client(principal, context_id)
+        data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
+        message = parse_listing_issues(_ANSWER, data, self._env.max_event_bytes)
+        try:
+            checks.identifier("id", message.id)
+        except ArgumentError:
+            raise UnknownQuestionError("No question has such an id. Take it from the list of questions.") from None
+        question = await desk.find(message.id, wanted)
+        with _issues_under_payload():
+            await desk.answer_found(question, _payload_of(data, message.payload), message.name, principal)
 
     def _decode(self, data: object, allowed: dict[str, Route]) -> tuple[Any, Route, str | None]:
         data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
@@ -300,15 +347,8 @@ class Bridge:
         if not isinstance(message.name, str) or (route := allowed.get(message.name)) is None:
             names = listed(each.spec for each in allowed.values()) or "none, since no event may come in"
             raise _invalid("$.name", f"Expected one of: {names}", "undeclared")
-        if isinstance(message.payload, _JSON):  # the codec would read it as JSON a second time
-            raise _invalid("$.payload", "Expected `object`, got `str`")
-        # The payload's own bytes, since a number that has been through a float may have lost digits.
-        payload = bytes(_VERBATIM.decode(data).payload) if isinstance(data, _JSON) else message.payload
-        try:
-            return _parse(route.codec, payload), route, message.correlation_id
-        except EventValidationError as error:
-            error.issues = [msgspec.structs.replace(issue, path=f"$.payload{issue.path[1:]}") for issue in error.issues]
-            raise
+        with _issues_under_payload():
+            return parse_listing_issues(route.codec, _payload_of(data, message.payload)), route, message.correlation_id
 
     def _time_clients(self, live: LiveRun) -> None:
         """Cancel the run once it has had no client for the reconnect window, here or through the store."""

@@ -29,6 +29,7 @@ from .bridge import BridgeOptions, BridgePlan
 from .opening import Shared, open_plane
 from .options import NetworkOptions, OnAgentError, OnBusy, checked_on_busy, checked_tracer, checked_transport
 from .plane import Plane
+from .questions import Inbox, inbox_of
 from .run.concurrency import ConcurrencyCap
 from .run.deadlocks import WaitGraph
 
@@ -49,6 +50,7 @@ class PlaneOptions(LimitOptions, total=False):
     resources: ResourceOptions
     recover: bool
     lease: float
+    unload_after: float
 
 
 def _block_of(given: Any, method: str, check: Callable[[Any], T]) -> AbstractAsyncContextManager[T]:
@@ -185,6 +187,11 @@ class AgentNetwork:
     def validate(self) -> WiringReport:
         """Run the wiring check, less the warnings that the network ignores."""
         return check_wiring(self._wiring, self._routes, self._options.ignore_warnings)
+
+    def inbox(self, store: Store) -> Inbox:
+        """List and answer this network's questions in an open SQL store, with no plane. It takes and runs no run."""
+        options = self._shared.options
+        return inbox_of(store, self._shared.routes.fork(), options.name, options.max_event_bytes)
 
     def check_bridge(self, channel: Channel | str, **options: Unpack[BridgeOptions]) -> None:
         """Raise now what `plane.bridge` would raise later."""

@@ -1,23 +1,26 @@
 """Listing questions and answering them, for a plane (G28). On a store without claims, the plane also keeps them."""
 
 import bisect
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import UTC, datetime
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import attrs
 import msgspec
 import trio
 
 from ..core import checks
+from ..core.bad_fields import parse_listing_issues
 from ..core.envelope import StoredEvent, new_id
-from ..core.errors import EventValidationError, QuestionClosedError, UnknownQuestionError
+from ..core.errors import ArgumentError, EventValidationError, Issue, QuestionClosedError, UnknownQuestionError
 from ..core.events import EventSpec, declared_spec, outside_spec
 from ..core.hosting import checkpoint
 from ..core.principal import Principal
-from ..stores import Listing, StoreKey
-from ..stores.questions import Answer, QuestionFilter, QuestionStore, StoredQuestion
+from ..stores import Listing, Store, StoreKey
+from ..stores.ledger import usable_ledger
+from ..stores.questions import Answer, QuestionFilter, QuestionPlace, QuestionStore, StoredQuestion
 from ..wiring.routes import Routes
 
 T = TypeVar("T")
@@ -25,6 +28,7 @@ T = TypeVar("T")
 PAGE_QUESTIONS = 200
 #: A plane that keeps its own questions can tell this many closed ones from unknown ones.
 REMEMBERED_QUESTIONS = 10_000
+_CURSOR = re.compile(r"([0-9]{1,18})\.([!-~]{1,200})")
 
 
 @attrs.frozen
@@ -56,6 +60,15 @@ class QuestionInfo:
 
 
 @attrs.frozen
+class QuestionPage:
+    """Some open questions, oldest first."""
+
+    questions: list[QuestionInfo]
+    #: Pass it as `after` for the next page. None after the last.
+    cursor: str | None
+
+
+@attrs.frozen
 class QuestionDesk:
     store: QuestionStore
     routes: Routes
@@ -69,11 +82,32 @@ class QuestionDesk:
         context_id = None if context_id is None else checks.identifier("context_id", context_id)
         wanted = self._filter(by, context_id)
 
-        async def read(after: StoredQuestion | None) -> tuple[Iterable[QuestionInfo], StoredQuestion | None]:
+        async def read(after: QuestionPlace | None) -> tuple[Iterable[QuestionInfo], QuestionPlace | None]:
             page = await self.store.open_questions(wanted, after, PAGE_QUESTIONS)
-            return map(QuestionInfo._of, page), page[-1] if len(page) == PAGE_QUESTIONS else None
+            return map(QuestionInfo._of, page), _order(page[-1]) if len(page) == PAGE_QUESTIONS else None
 
         return Listing(read)
+
+    def filter_for_client(self, principal: Principal | None, context_id: str | None) -> QuestionFilter:
+        """A client with no principal is anonymous, not trusted: it has only the questions of its own context."""
+        if principal is not None:
+            return self._filter(principal, context_id and checks.identifier("context_id", context_id))
+        if context_id is None:
+            raise ArgumentError("An anonymous client has questions only in its own context. Give context_id=.")
+        key = StoreKey.of(context_id)
+        return QuestionFilter(self.network, key.context_id, key.namespace)
+
+    async def page(self, wanted: QuestionFilter, after: str | None, limit: int) -> QuestionPage:
+        """A cursor holds a place in the order, so it stays good when its question is closed or deleted."""
+        await checkpoint()
+        place = None
+        if after is not None:
+            if not (match := _CURSOR.fullmatch(after)):
+                raise _invalid("$.after", "Expected the cursor that came with the page before")
+            place = QuestionPlace(int(match[1]), match[2])
+        found = await self.store.open_questions(wanted, place, limit + 1)
+        cursor = f"{found[limit - 1].asked}.{found[limit - 1].id}" if len(found) > limit else None
+        return QuestionPage([QuestionInfo._of(each) for each in found[:limit]], cursor)
 
     async def find(self, id: str, wanted: QuestionFilter) -> StoredQuestion:
         await checkpoint()
@@ -90,12 +124,16 @@ class QuestionDesk:
         await self._store(await self.find(id, self._filter(by)), spec.name, data, by, spec)
 
     async def answer_raw(self, id: str, data: object, name: str | None, by: Principal | None) -> None:
-        question = await self.find(id, self._filter(by))
+        await self.answer_found(await self.find(id, self._filter(by)), data, name, by)
+
+    async def answer_found(
+        self, question: StoredQuestion, data: object, name: str | None, by: Principal | None
+    ) -> None:
         if name is None and len(question.expects) > 1:
             raise _wrong_type(question, "Give the answer's name, since there are several")
         name = next(iter(question.expects)) if name is None else name
         spec = self._expected(question, name, None)
-        payload = spec.codec.parse(data, self.max_event_bytes)
+        payload = parse_listing_issues(spec.codec, data, self.max_event_bytes)
         await self._store(question, name, spec.codec.encode(payload, self.max_event_bytes)[1], by, spec)
 
     async def reply(self, key: StoreKey, id: str, name: str, data: bytes, spec: EventSpec) -> None:
@@ -137,6 +175,38 @@ class QuestionDesk:
         self.on_answer()
 
 
+class Inbox:
+    """What `network.inbox` gives: the questions in a SQL store, for a program that runs no agent."""
+
+    def __init__(self, desk: QuestionDesk) -> None:
+        self._desk = desk
+
+    def questions(self, by: Principal | None = None, context_id: str | None = None) -> Listing[QuestionInfo]:
+        """As `Plane.questions`."""
+        return self._desk.list(by, context_id)
+
+    async def answer(self, id: str, payload: object, by: Principal | None = None) -> None:
+        """As `Plane.answer`. The run goes on in a plane that is open, or in the next that opens with `recover`."""
+        await self._desk.answer(id, payload, by)
+
+    async def answer_raw(self, id: str, data: object, by: Principal | None = None, *, name: str | None = None) -> None:
+        """As `Plane.answer_raw`."""
+        await self._desk.answer_raw(id, data, name, by)
+
+
+def inbox_of(store: Store, routes: Routes, network: str | None, max_event_bytes: float) -> Inbox:
+    if (ledger := usable_ledger(store, recover=True)) is None:
+        raise ArgumentError(
+            f"An inbox needs an open SQL store, not a {type(store).__name__}. On any other, use plane.questions()."
+        )
+    return Inbox(QuestionDesk(ledger, routes, network, max_event_bytes, lambda: None))
+
+
+def _invalid(path: str, message: str) -> EventValidationError:
+    issue = Issue(path, message)
+    return EventValidationError(f"The request is not valid at {issue}.", issues=[issue])
+
+
 def _closed(id: str) -> QuestionClosedError:
     return QuestionClosedError(f"The question {id!r} has been answered, or is no longer being asked.")
 
@@ -144,7 +214,8 @@ def _closed(id: str) -> QuestionClosedError:
 def _wrong_type(question: StoredQuestion, problem: str) -> EventValidationError:
     expected = ", ".join(f'"{name}"' for name in question.expects)
     message = f'The question "{question.event.name}" expects {expected}. {problem}.'
-    return EventValidationError(message, event_name=question.event.name, reason="undeclared")
+    issues = [Issue("$.name", f"Expected one of: {expected}")]
+    return EventValidationError(message, event_name=question.event.name, reason="undeclared", issues=issues)
 
 
 class QuestionsInMemory:
@@ -173,9 +244,9 @@ class QuestionsInMemory:
             self.note_closed(id)
 
     async def open_questions(
-        self, wanted: QuestionFilter, after: StoredQuestion | None, limit: int
+        self, wanted: QuestionFilter, after: QuestionPlace | None, limit: int
     ) -> list[StoredQuestion]:
-        first, found = 0 if after is None else bisect.bisect_right(self._in_order, _order(after), key=_order), []
+        first, found = 0 if after is None else bisect.bisect_right(self._in_order, after, key=_order), []
         for index in range(first, len(self._in_order)):
             if wanted.allows(question := self._in_order[index]):
                 found.append(question)
@@ -200,5 +271,5 @@ class QuestionsInMemory:
         return self._answered.get(id)
 
 
-def _order(question: StoredQuestion) -> tuple[int, Any]:
-    return question.asked, question.id
+def _order(question: StoredQuestion) -> QuestionPlace:
+    return QuestionPlace(question.asked, question.id)

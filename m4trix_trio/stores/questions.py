@@ -1,7 +1,7 @@
 """Questions that runs have asked, as a SQL store or a plane's memory keeps them."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -23,6 +23,13 @@ class StoredQuestion(msgspec.Struct, frozen=True, gc=False):
     expects: dict[str, str]
     #: In microseconds since the epoch.
     asked: int
+
+
+class QuestionPlace(NamedTuple):
+    """Questions are listed in this order."""
+
+    asked: int
+    id: str
 
 
 class Answer(msgspec.Struct, frozen=True, gc=False):
@@ -52,7 +59,7 @@ class QuestionFilter(msgspec.Struct, frozen=True):
 
 class QuestionStore(Protocol):
     async def open_questions(
-        self, wanted: QuestionFilter, after: StoredQuestion | None, limit: int
+        self, wanted: QuestionFilter, after: QuestionPlace | None, limit: int
     ) -> list[StoredQuestion]:
         """Oldest first."""
 

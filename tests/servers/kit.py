@@ -15,9 +15,9 @@ from tests.test_examples import ENVIRONMENT, ROOT
 
 
 @contextmanager
-def servers(count, *options):
+def servers(count, *options, app="tests.servers.app:app"):
     """Each process has its `url`, and `log()`."""
-    command = [sys.executable, "-m", "m4trix_trio.cli", "serve", "tests.servers.app:app", "--port", "0", *options]
+    command = [sys.executable, "-m", "m4trix_trio.cli", "serve", app, "--port", "0", *options]
     processes = []
     with tempfile.TemporaryDirectory() as folder:
         try:

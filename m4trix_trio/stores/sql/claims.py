@@ -8,7 +8,7 @@ from ...core.envelope import StoredEvent
 from ...core.errors import StoreFormatError
 from ..interface import ANY, AnyHead, EventPage, StoreKey
 from ..ledger import NOBODY, Claim, ClaimLostError, Entry, Glance, Log, Record, RunKey, Standing
-from ..questions import Answer, QuestionFilter, StoredQuestion
+from ..questions import Answer, QuestionFilter, QuestionPlace, StoredQuestion
 from . import questions
 from .batches import Batched
 from .database import Connection
@@ -106,7 +106,7 @@ class SqlLedger:
     # Questions
 
     async def open_questions(
-        self, wanted: QuestionFilter, after: StoredQuestion | None, limit: int
+        self, wanted: QuestionFilter, after: QuestionPlace | None, limit: int
     ) -> list[StoredQuestion]:
         return await self._threads.read(lambda db: questions.open_questions(db, wanted, after, limit))
 

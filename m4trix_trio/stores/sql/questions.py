@@ -12,7 +12,7 @@ import msgspec
 from ...core.envelope import StoredEvent
 from ..interface import StoreKey
 from ..ledger import Entry
-from ..questions import Answer, QuestionFilter, StoredQuestion
+from ..questions import Answer, QuestionFilter, QuestionPlace, StoredQuestion
 from .database import Connection
 
 OPEN, ANSWERED, CLOSED = range(3)
@@ -74,7 +74,7 @@ def _question(row: Sequence[Any]) -> StoredQuestion:
 
 
 def open_questions(
-    db: Connection, wanted: QuestionFilter, after: StoredQuestion | None, limit: int
+    db: Connection, wanted: QuestionFilter, after: QuestionPlace | None, limit: int
 ) -> list[StoredQuestion]:
     """One select for each role, so that each reads a range of an index."""
     arms: list[dict[str, object]] = [{}]
