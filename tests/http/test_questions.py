@@ -6,6 +6,7 @@ import trio
 
 from m4trix_trio import AgentNetwork, ArgumentError, Principal, ReplyTimeoutError, UnknownQuestionError, event, proxy
 from m4trix_trio.http import expose
+from m4trix_trio.transports import MemoryTransport
 from m4trix_trio.wiring.check import WARNING_CODES
 from tests.kit import Answer, Ask, Done, Note, on, open_db
 
@@ -100,8 +101,14 @@ async def test_a_manager_can_answer_and_the_customer_cannot():
         (question,) = await listed(client, user("mia"))
         assert question.pop("askedAt").endswith("Z")
         assert question == {
-            **{"id": run.id, "name": "ask", "payload": {"n": 0}, "expects": ["verdict", "answer"], "of": "managers"},
-            **{"principalId": "ann", "contextId": run.ids["x-context-id"], "runId": run.ids["x-run-id"]},
+            "id": run.id,
+            "name": "ask",
+            "payload": {"n": 0},
+            "expects": ["verdict", "answer"],
+            "of": "managers",
+            "principalId": "ann",
+            "contextId": run.ids["x-context-id"],
+            "runId": run.ids["x-run-id"],
         }
         assert await answer(client, run.id, user("mia"), name="verdict") == (202, None)
         assert '{"n":7}' in (await run.until("run.completed"))[-2]["data"]
@@ -229,6 +236,27 @@ async def test_no_event_with_its_id_answers_a_question_that_has_a_role_even_afte
         run = await plane.attach(run.id, **where)
         await run.publish(Note())  # which loads it
         await plane.answer(id, Verdict(7), MIA)
+        assert (await run.wait()).result(Done) == Done(7)
+
+
+@pytest.mark.parametrize("sender_checks", [True, False], ids=["this release", "one that knows no questions"])
+async def test_a_publish_from_another_plane_does_not_answer_a_question_that_has_a_role(
+    tmp_path, monkeypatch, sender_checks
+):
+    if not sender_checks:
+        monkeypatch.setattr("m4trix_trio.runtime.handles.locator.is_question_id", lambda id: False)
+    network, db, transport = asking(), str(tmp_path / "db"), MemoryTransport()
+    async with (
+        network.run(store=open_db(db), transport=transport) as owner,
+        network.run(store=open_db(db), transport=transport) as other,
+    ):
+        run = await owner.start(Wish("managers", either=True), context_id="c")
+        async with run.events() as events:
+            while (asked := await anext(events)).name != "ask":
+                pass
+        with pytest.raises(UnknownQuestionError):
+            await other.publish(Answer(1), run_id=run.id, context_id="c", correlation_id=asked.meta.correlation_id)
+        await other.answer(asked.meta.correlation_id, Answer(7), MIA)
         assert (await run.wait()).result(Done) == Done(7)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from ...core.errors import RunUnavailableError
+from ...core.errors import RunUnavailableError, UnknownQuestionError
 from ...core.lifecycle import RUN_END_NAMES
+from ...stores.questions import is_question_id
 from ..handles.locator import RunAccess, RunHere, find_here
 from ..run.endings import left_error
 from ..run.environment import RunEnvironment
@@ -31,6 +32,8 @@ async def _answer(env: RunEnvironment, table: RunTable, has_claims: bool, questi
             raise left_error(question.run_id)
         raise RunUnavailableError(f"Run {question.run_id!r} has left the plane that had it. Attach to it again.")
     match question:
+        case Publish(correlation_id=id) if is_question_id(id):  # once stored, a rerun would take it for the answer
+            raise UnknownQuestionError("An event from another plane cannot answer a question. Use plane.answer.")
         case Publish(_, _, name, transient, data, channels, correlation_id):
             route = env.routes.named(name, channels, transient=transient)
             await run.publish(route, route.codec.encode(route.codec.decode(data), env.max_event_bytes), correlation_id)
