@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import trio
 from trio.lowlevel import Task, current_task
@@ -27,6 +28,8 @@ Kind = Literal["emit", "request", "question", "wait", "sleep", "step", "tool", "
 State = Literal["succeeded", "failed", "retried", "cancelled"]
 #: Gives a stored input as today's classes would write it.
 Normalize = Callable[[bytes], bytes]
+#: The position of an outcome of this attempt is this plus the number of its note, and so is after all stored ones.
+NEW_POSITIONS = 2**80
 
 
 class Outcome(NamedTuple):
@@ -58,7 +61,8 @@ class EffectLog(Protocol):
 
     def record(self, effect: Effect, event: int) -> None: ...
 
-    def record_end(self, effect: Effect, state: State, value: bytes) -> None: ...
+    def record_end(self, effect: Effect, state: State, value: bytes) -> int:
+        """Return the number of its note."""
 
     async def before_doing(self, effect: Effect) -> None:
         """If it is new, wait until the scope's other tasks have repeated what is stored, which shows that it is."""
@@ -66,8 +70,8 @@ class EffectLog(Protocol):
     def when_sure(self, scope: Scope, act: Callable[[], object]) -> None:
         """The same, for what cannot wait: call `act` then."""
 
-    async def in_stored_order(self, scope: Scope, outcome: Outcome) -> None:
-        """Return after the outcomes that came earlier, and that other tasks are asking for."""
+    async def in_stored_order(self, scope: Scope, position: int, note: int = 0) -> None:
+        """Return after other tasks have been given the earlier outcomes, and once this note is stored."""
 
     async def stored(self, but: Effect | None = None) -> None:
         """Wait until the store has all that was recorded, but perhaps for the beginning of this effect."""
@@ -106,6 +110,8 @@ class Scope:
         self._counts: dict[str, int] = {}
         self._first_tasks: dict[str, Task] = {}
         self._arrivals: dict[str, dict[Task, int]] = {}
+        #: For each task that the scope has started, the key of its last effect that a rerun must repeat.
+        self._last_keys: WeakKeyDictionary[Task, str] | None = None
         self._on_close: dict[Callable[[], None], None] = {}
 
     def innermost(self) -> Scope:
@@ -199,7 +205,19 @@ class Scope:
                     f'The step "{name}" is taken more than once, and by a task that the agent has started, so a rerun '
                     f'could not tell which is which. Give each its own name, as in f"{name} {{index}}".'
                 )
-        return Effect(self, kind, name, input, number, is_twin, normalize)
+        effect = Effect(self, kind, name, input, number, is_twin, normalize)
+        if self.log is not None and kind not in ("emit", "read", "usage") and not self.is_own_task:
+            self._last_keys = self._last_keys or WeakKeyDictionary()
+            self._last_keys[current_task()] = effect.key
+        return effect
+
+    async def effect_of_task(self, kind: Literal["read", "sleep"], name: str, input: bytes = b"null") -> Effect:
+        """Equal reads and sleeps are common, so those of a task are also known by the effect that it had before."""
+        if self.log is None or self.is_own_task:
+            return self.effect(kind, name, input)
+        last = self._last_keys.get(current_task()) if self._last_keys else None
+        name = f"{name} after {last or 'nothing'}"
+        return self.effect(kind, name, input, number=await self.number_in_start_order(kind, name, input))
 
     async def number_in_start_order(self, kind: Kind, name: str, input: bytes) -> int:
         """A checkpoint. Trio shuffles tasks, so equal calls that come together go by when their tasks were started."""
@@ -230,6 +248,7 @@ class Effect:
         self.past = None if scope.log is None else scope.log.recall(self, normalize)
         self.key = self.past.key if self.past and self.past.key else digest(scope.key, kind, name, input, number)
         self.deadline = math.inf if self.past is None else self.past.deadline
+        self._end_note = 0
 
     @property
     def id(self) -> str:
@@ -250,12 +269,17 @@ class Effect:
         if self.past is None or self.past.outcome is None:
             await log.before_doing(self)
             return None
-        await log.in_stored_order(self.scope, self.past.outcome)
+        await log.in_stored_order(self.scope, self.past.outcome.position)
         return self.past.outcome
 
     def end(self, state: State, value: bytes = b"null") -> None:
         if self.scope.log is not None:
-            self.scope.log.record_end(self, state, value)
+            self._end_note = self.scope.log.record_end(self, state, value)
+
+    async def in_order(self, *, once_stored: bool = False) -> None:
+        """After `end`: tasks get their outcomes in the order of the log, since that is the order in a rerun."""
+        if self.scope.log is not None and (note := self._end_note):
+            await self.scope.log.in_stored_order(self.scope, NEW_POSITIONS + note, note if once_stored else 0)
 
     @contextmanager
     def ending_if_cancelled(self, *unless: type[Exception]) -> Iterator[None]:

@@ -84,7 +84,8 @@ class Retries:
 
     def pause_after(self, retries: int) -> float:
         pause = self.backoff * float(self.backoff_factor) ** min(retries, 100)
-        return min(pause * (1 + self.jitter * random.random()), max(self.max_backoff, self.backoff))
+        longest = min(pause * (1 + self.jitter), max(self.max_backoff, self.backoff))
+        return longest / (1 + self.jitter) * (1 + self.jitter * random.random())  # so there is jitter at the cap too
 
 
 _ONE_TRY = Retries()
@@ -130,8 +131,7 @@ async def try_until_done(
 
 async def store_outcome(effect: Effect, succeeded: bool, value: bytes) -> None:
     effect.end("succeeded" if succeeded else "failed", value)
-    if effect.scope.log is not None:
-        await effect.scope.log.stored()
+    await effect.in_order(once_stored=True)
 
 
 async def in_worker_thread(function: Callable[[], object]) -> object:

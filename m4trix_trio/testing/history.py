@@ -14,6 +14,7 @@ from ..core.limits import LimitOptions, Limits
 from ..folds.checkpoints import is_fold_checkpoint
 from ..runtime.network import AgentNetwork
 from ..stores import EventPage
+from ..stores.questions import is_childs_question
 
 _LIFECYCLE = {spec.name: spec for spec in LIFECYCLE}
 
@@ -172,7 +173,8 @@ class _NetworkCheck(_RunCheck):
             return
         agent, trigger = binding.agent, self.trigger_of(event)
         if trigger is None:
-            if agent.listens_to and not any(spec.transient for spec in agent.listens_to.values()):
+            may_be_transient = not agent.listens_to or any(spec.transient for spec in agent.listens_to.values())
+            if not may_be_transient and not is_childs_question(event):
                 yield 4, "has a durable trigger that is not stored"
         elif not agent.hears(trigger.name) or not any(each.name in trigger.channels for each in binding.subscribed_to):
             yield 2, f'was triggered by "{trigger.name}", which "{agent_id}" does not hear'

@@ -394,31 +394,29 @@ class Writes:
 
 
 class Record:
-    """What the store has of a recoverable run, which is all that outlives a crash."""
+    """What the store has of a recoverable run, which is all that outlives a crash. `effect_model` has its effects."""
 
     def __init__(self, network: Network) -> None:
         self.network = network
         self.events: list[Event] = []
         self.fence = self.strikes = 0
-        #: For each agent: how many of its events it has finished with, and the attempts and emits of the next.
+        #: For each agent: how many of its events it has finished with, and the attempt at the next.
         self._finished = dict.fromkeys(network.agents, 0)
         self._attempts = dict.fromkeys(network.agents, 1)
-        self._emits: dict[str, set[tuple[int, str, object]]] = {name: set() for name in network.agents}
+        #: G27: whether each invocation was in a sleep or a wait for an answer.
+        self.is_waiting = False
 
     def accepts(self, fence: int) -> bool:
         """G23: only the latest owner writes."""
         return fence == self.fence
 
-    def store(self, event: Event, by: tuple[str, int] | None = None) -> None:
-        """A durable event. An emit comes with its agent, and its number among the durable emits of its attempt."""
+    def store(self, event: Event) -> None:
         self.events.append(event)
-        if by is not None:
-            self._emits[by[0]].add((by[1], event.name, event.value))
 
     def finish(self, agent: str) -> None:
         """G21: from here on the invocation never runs again."""
         self._finished[agent] += 1
-        self._attempts[agent], self._emits[agent] = 1, set()
+        self._attempts[agent] = 1
         if set(self._attempts.values()) == {1}:  # G23: all that was interrupted has got through
             self.strikes = 0
 
@@ -428,10 +426,6 @@ class Record:
         queue = [event for event in heard[self._finished[agent] :] if not self.network.ends_on(event)]
         return (queue[0], self._attempts[agent]) if queue else None
 
-    def repeats(self, agent: str, number: int, event: Event) -> bool:
-        """G22: then nothing is published."""
-        return (number, event.name, event.value) in self._emits[agent]
-
     def take(self) -> None:
         self.fence += 1
 
@@ -440,5 +434,5 @@ class Record:
         interrupted = [agent for agent in self.network.agents if self.next_invocation(agent)]
         for agent in interrupted:
             self._attempts[agent] += 1
-        self.strikes += after_death and bool(interrupted)
+        self.strikes += after_death and bool(interrupted) and not self.is_waiting
         return Ending("failed", "crash-loop") if self.strikes >= 3 else None

@@ -151,3 +151,28 @@ async def from_asyncio(network: AgentNetwork) -> None:
         await plane.execute(Question(""), on_busy="wait")  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
         async with plane.stream(Question("")) as events:
             assert_type(events.run, aio.Run)
+
+
+def shout(text: str) -> str:
+    return text.upper()
+
+
+@agent
+async def stepper(ctx: Context[Question, Other]) -> None:
+    assert_type(await ctx.step("async", length, "", retries=2, backoff_factor=3), int)
+    assert_type(await ctx.step("plain", shout, ""), str)
+    assert_type(await ctx.step("given", list, returns=list[Yes]), list[Yes])
+    assert_type(await ctx.step("union", lambda: None, returns=Yes | None), Yes | None)
+    await ctx.step("wrong argument", length, 1)  # type: ignore[arg-type]  # pyright: ignore[reportCallIssue, reportArgumentType]
+    await ctx.step("unknown option", length, "", tries=2)  # type: ignore[call-overload]  # pyright: ignore[reportCallIssue]
+    question = ctx.ask(Other(""), Yes | No, of="managers")
+    assert_type((await question.wait(timeout=1)).payload, Yes | No)
+    ctx.ask(Yes(""), No)  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+
+
+@tool
+async def confirm(ctx: ToolContext[Other]) -> str:
+    """Ask, and then act."""
+    assert_type((await ctx.ask(Other(""), Yes).wait()).payload, Yes)
+    ctx.ask(Yes(""), No)  # type: ignore[arg-type]  # pyright: ignore[reportArgumentType]
+    return ctx.idempotency_key

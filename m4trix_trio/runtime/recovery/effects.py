@@ -7,6 +7,9 @@ finishing anything new there.
 - If it has several, a new effect waits until the others have repeated the rest. If they cannot, or if the scope returns
   first, that is a contradiction. But the agent's own lock may be keeping them back, so while any task of the scope is
   somewhere unknown, the new effect goes ahead after `PATIENCE_SECONDS` without progress.
+
+Tasks are given their outcomes in the order of the log, in the first attempt as in a rerun, so that an agent may act on
+which came first. If no task asks for the next one for `PATIENCE_SECONDS`, the scope's others go ahead without it.
 """
 
 import bisect
@@ -28,7 +31,7 @@ from .past import OPTIONAL, Rerun, ScopePast, StoredEffect, describe
 from .records import EffectRecord
 
 PATIENCE_SECONDS = 1.0
-#: A stored outcome is given once no earlier one has been asked for in this many turns of the scheduler.
+#: An outcome is given once no earlier one has been asked for in this many turns of the scheduler.
 QUIET_TURNS = 6
 #: The store must have these soon, since a deadline is in them.
 _TIMED = ("sleep", "wait", "request")
@@ -72,7 +75,7 @@ class InvocationEffects:
         self._agent_id, self._trigger, self._run = agent_id, trigger, run
         self._rerun, self._is_lenient = rerun, is_lenient
         self._replays = {} if rerun is None else {id: _Replay(past) for id, past in rerun.scopes.items()}
-        #: The stored outcomes that tasks are asking for, latest first.
+        #: The outcomes that tasks are asking for, latest first.
         self._asked_for: list[tuple[int, Alarm]] = []
         self._last_begun: tuple[Effect, int] | None = None
 
@@ -141,19 +144,33 @@ class InvocationEffects:
     def _not_repeated(self, replay: _Replay) -> DivergedError:
         return self._run.diverge(f"it did not repeat {next(iter(replay.past.unrepeated))}")
 
-    async def in_stored_order(self, scope: Scope, outcome: Outcome) -> None:
+    async def in_stored_order(self, scope: Scope, position: int, note: int = 0) -> None:
+        replay = self._replays.get(scope.id)
+        ungiven: dict[int, None] = {} if replay is None else replay.past.ungiven
         if all(each.is_sequential for each in scope.and_ancestors()):
+            ungiven.pop(position, None)
+            if note:
+                await self._run.stored(note)
             return
-        asked_for, entry, quiet = self._asked_for, (outcome.position, Alarm()), 0
+        asked_for, entry, quiet = self._asked_for, (position, Alarm()), 0
         bisect.insort(asked_for, entry, key=lambda each: -each[0])
         try:
+            if note:
+                await self._run.stored(note)
             while quiet < QUIET_TURNS:
-                quiet = quiet + 1 if asked_for[-1] is entry else 0
-                if quiet:
-                    await trio.lowlevel.checkpoint()
-                else:
+                if asked_for[-1] is not entry:
+                    quiet = 0
                     await entry[1].wait()
+                elif next(iter(ungiven), position) < position:
+                    with trio.move_on_after(PATIENCE_SECONDS) as patience:
+                        await entry[1].wait()
+                    if patience.cancelled_caught:
+                        ungiven.clear()
+                else:
+                    quiet += 1
+                    await trio.lowlevel.checkpoint()
         finally:
+            ungiven.pop(position, None)
             asked_for.pop() if asked_for[-1] is entry else asked_for.remove(entry)
             if asked_for:
                 asked_for[-1][1].ring()
@@ -168,19 +185,21 @@ class InvocationEffects:
             effect,
             name="" if event else effect.name,
             input=records.NULL if event else msgspec.Raw(effect.input),
-            number=effect.number,
+            # A first attempt does not compare its emits, so equal ones are counted when they are read back.
+            number=0 if effect.kind == "emit" else effect.number,
             event=event,
             deadline=None if left == math.inf else records.wall_clock() + left,
             is_twin=effect.is_twin,
         )
         self._last_begun = effect, self._run.note(record, record.after, effect.kind in _TIMED)
 
-    def record_end(self, effect: Effect, state: State, value: bytes) -> None:
+    def record_end(self, effect: Effect, state: State, value: bytes) -> int:
         if (replay := self._replays.get(effect.scope.id)) is not None:
             replay.blocked.pop(effect.scope.waiting_task, None)
-        if self._run.is_open():
-            record = self._new_record(effect, state=state, value=msgspec.Raw(value))
-            self._run.note(record, record.after, effect.kind not in (*OPTIONAL, "request"))
+        if not self._run.is_open():
+            return 0
+        record = self._new_record(effect, state=state, value=msgspec.Raw(value))
+        return self._run.note(record, record.after, effect.kind not in (*OPTIONAL, "request"))
 
     def _new_record(self, effect: Effect, event: int = 0, **fields: Any) -> EffectRecord:
         place, at = event or self._run.place(), round(records.wall_clock(), 3)

@@ -61,6 +61,9 @@ class ScopePast:
         in_order = sorted(effects, key=lambda each: each.order)
         #: What this attempt has yet to repeat.
         self.unrepeated = OrderedDict.fromkeys(each for each in in_order if each.must_be_repeated)
+        ended = (each.outcome.position for each in self.unrepeated if each.outcome is not None)
+        #: The positions of their outcomes that no task has been given yet, in order.
+        self.ungiven = OrderedDict.fromkeys(sorted(ended))
         self._unindexed: dict[tuple[Kind, str], list[StoredEffect]] = {}
         self._index: dict[tuple[Kind, str, bytes], dict[int, StoredEffect]] = {}
         self._twins: set[tuple[Kind, str, bytes]] = set()

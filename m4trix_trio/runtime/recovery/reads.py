@@ -25,12 +25,13 @@ async def _read(
     extent: Callable[[T], object],
     as_before: Callable[[Any], Awaitable[T]],
 ) -> T:
-    effect = scope.effect("read", name)
+    effect = await scope.effect_of_task("read", name)
     if (stored := await effect.stored_outcome()) is not None:
         return await as_before(msgspec.json.decode(stored.value))
     result = await now()
     effect.record()
     effect.end("succeeded", to_json(extent(result)))
+    await effect.in_order()
     return result
 
 

@@ -128,6 +128,8 @@ class ChildCalls:
             child = await self._hooks.plan_child(effect, start, context_id)(caller, new_spec)
         if isinstance(child, Outcome):
             self._note_end(effect, child)
+            if effect is not None:
+                await effect.in_order()
             return child
         self._running[child] = (task := scope.waiting_task), len(task.child_nurseries)
         try:
@@ -137,6 +139,8 @@ class ChildCalls:
             parts.rouse()
             self._note_end(effect, child.outcome)
         await parts.awake()
+        if effect is not None:
+            await effect.in_order()
         if log_failure:
             child.log_failure()
         return child.result()

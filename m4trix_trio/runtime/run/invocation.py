@@ -237,9 +237,11 @@ class InvocationHost:
         except ReplyTimeoutError:
             if stored is None:
                 effect.end("failed")
+                await effect.in_order()
             raise
         if stored is None:
             effect.end("succeeded")
+            await effect.in_order()
         return reply
 
     async def _request(
@@ -288,13 +290,14 @@ class InvocationHost:
     async def sleep(self, seconds: float) -> None:
         """In a scope with one task, a sleep is known by its place alone, so its length may be worked out anew."""
         scope = self.current_scope()
-        effect = scope.effect("sleep", "", b"null" if scope.is_sequential else to_json(float(seconds)))
+        effect = await scope.effect_of_task("sleep", "", b"null" if scope.is_sequential else to_json(float(seconds)))
         if await effect.stored_outcome() is not None:
             return await trio.lowlevel.checkpoint()
         effect.record(timeout=seconds)
         with effect.ending_if_cancelled(), scope.timeouts_paused():
             await self._parts.questions().waiting.wait(scope.waiting_task, effect.deadline, None)
         effect.end("succeeded")
+        await effect.in_order()
 
     # Scopes
 

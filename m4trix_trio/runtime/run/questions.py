@@ -116,6 +116,7 @@ class Questions:
             with effect.ending_if_cancelled():
                 await self._until_answered(scope, id, effect.deadline)
             effect.end("succeeded" if self._answers.get(id) else "failed")
+            await effect.in_order()
         if (stored is not None and stored.state == "failed") or (answer := self._answers.get(id)) is None:
             message = f'The question "{name}" got no {listed(expects.values())} within {timeout:g} s. It is still open.'
             raise ReplyTimeoutError(message, timeout)
