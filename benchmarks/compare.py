@@ -54,7 +54,11 @@ SERVED_GRAPH = (Driver("LangGraph behind sse-starlette", EXPOSED.file, "langgrap
 FROM_ASYNCIO = Driver(OURS.name, OURS.file, "asyncio")
 ON_TRIO = Driver("ours on Trio", OURS.file)
 CHECKPOINTED_CHATS = (LANGGRAPH, Driver("LangGraph (delta)", "peer_langgraph.py", "delta"))
-DURABLE = (LANGGRAPH, Driver("DBOS", "peer_dbos.py"))
+DBOS = Driver("DBOS", "peer_dbos.py")
+DURABLE = (LANGGRAPH, DBOS)
+WAITING = Driver(OURS.name, "ours_waiting.py")
+#: It takes this many runs to fill SQLite's page cache, which has a fixed size.
+MANY_WAITING = Driver(OURS.name, WAITING.file, n=25_000)
 DURABLE_ON_POSTGRES = (*DURABLE, Driver("LangGraph (pool)", LANGGRAPH.file, "pool"))
 
 
@@ -90,6 +94,9 @@ ROWS = {
     "take-over": Row("take-over", 10_000, "runs/s", 10 / 12, (Driver("ours at 1,000", OURS.file, n=1_000),)),
     "postgres-runs": Row("postgres-runs", 1_000, "runs/s", 8, DURABLE_ON_POSTGRES),
     "postgres-one-run": Row("postgres-one-run", 300, "runs/s", 2.5, DURABLE_ON_POSTGRES),
+    "sqlite-steps": Row("sqlite-steps", 2_000, "steps/s", 3, (DBOS,), WAITING),
+    "waiting-runs": Row("waiting-runs", 1_000, "bytes/run", 0.01, (DBOS,), MANY_WAITING, "bytes_per_run"),
+    "answer-runs": Row("answer-runs", 1_000, "runs/s", 5, (DBOS,), WAITING),
     "redis-events": Row(
         "redis-events", 200_000, "events/s", 30_000, (), Driver(OURS.name, "over_redis.py"), absolute=True
     ),

@@ -28,7 +28,7 @@ from ..run.writer import Writer
 from . import records
 from .journal import Batch, Closed, Journal, Note, Rested, Spent
 from .owner import Owner, PendingEnd
-from .records import Progress
+from .records import EffectRecord, Progress
 
 #: A deadline later than this many seconds after the epoch is none.
 _NEVER = 1e15
@@ -128,6 +128,8 @@ class ClaimLog:
         """It is not stored before the event at `place`, or the run's last. Return its number, for `stored`."""
         number = self._journal.add(place or self._state.seq, note)
         if is_urgent and self._state.is_open:
+            if _is_followed_at_once(note):
+                self._writer.linger()
             self._write_soon()
         return number
 
@@ -265,3 +267,10 @@ class ClaimLog:
 
     def _start_record(self, start: records.StartRecord) -> records.StartRecord:
         return start
+
+
+def _is_followed_at_once(note: Note) -> bool:
+    """Asking, waiting and waking each make several notes, in different tasks."""
+    if isinstance(note, EffectRecord):
+        return note.kind in ("sleep", "wait")
+    return isinstance(note, StoredQuestion) or (isinstance(note, Rested) and not note.is_waiting)

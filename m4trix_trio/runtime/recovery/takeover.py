@@ -1,11 +1,12 @@
 """Taking the runs that have no owner, a page of families at a time: to go on with them, or else to end them (G26)."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import trio
 
+from ...core.batches import Batched
 from ...core.lifecycle import RunCancelled
-from ...core.scheduling import Pacer
+from ...core.scheduling import Pacer, ungrouped
 from ...stores.ledger import NOBODY, Log, Record, Standing
 from ..run import endings
 from .lease import Lease
@@ -28,6 +29,7 @@ class Takeover:
         self._owner, self._lease, self._nursery, self._recovers = owner, lease, nursery, recovers
         self._ledger, self._table = owner.ledger, owner.table
         self._taking = trio.StrictFIFOLock()
+        self._take_needed = Batched(self._take_all_needed)
         #: Families that it has asked for, and may own without running them.
         self._unsure: set[str] = set()
         self._compatible_wirings = {bytes(owner.encoded_wiring)}
@@ -62,13 +64,27 @@ class Takeover:
             if not self._lease.may_take_runs:
                 return False
             await owner.in_time(self._ledger.release_dead(owner.id, standing.network, standing.is_recoverable))
-        async with self._taking:
-            # The background task may have taken it meanwhile, and taking it again would fence this very plane.
-            now = await owner.in_time(self._ledger.standing(standing.key, standing.run_id))
-            return now is None or now.owner != NOBODY or await self._take([standing.family])
+        return await self._take_needed(standing)
 
-    async def _take(self, page: Collection[str]) -> bool:
-        """Return whether any of the families was taken."""
+    async def _take_all_needed(self, needed: Sequence[Standing]) -> list[bool]:
+        """The background task may have taken some meanwhile, and taking those again would fence this very plane."""
+        free: set[str] = set()
+
+        async def look_again(each: Standing) -> None:
+            now = await self._owner.in_time(self._ledger.standing(each.key, each.run_id))
+            if now is not None and now.owner == NOBODY:
+                free.add(each.family)
+
+        async with self._taking:
+            with ungrouped:
+                async with trio.open_nursery() as nursery:
+                    for each in needed:
+                        nursery.start_soon(look_again, each)
+            missed = free - await self._take(free) if free else free
+        return [each.family not in missed for each in needed]
+
+    async def _take(self, page: Collection[str]) -> set[str]:
+        """Return the families that were taken."""
         owner = self._owner
         self._unsure.update(page)
         records = await owner.in_time(self._ledger.take(owner.id, set(page)))
@@ -88,7 +104,7 @@ class Takeover:
                 await pacer.pause()
         self._unsure.difference_update(page)
         await owner.write_pending()
-        return bool(records)
+        return set(families)
 
     def _can_recover(self, record: Record) -> bool:
         return self._recovers and record.is_recoverable and record.network == self._owner.network

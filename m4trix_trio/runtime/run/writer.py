@@ -34,6 +34,8 @@ T = TypeVar("T")
 PAUSES = (0.0, 0.010, 0.020)
 #: Other runs share the commit, and wait for all of it.
 MAX_BATCH_EVENTS = 256
+#: An agent gets from a question to its wait, or from waking to its answer, in this many turns of the scheduler.
+LINGER_TURNS = 6
 #: Answers of the store, which another attempt would not change.
 REFUSALS = (FencedError, OverruledError, *REFUSED_STARTS)
 
@@ -61,7 +63,7 @@ class Writer:
         self._outbox: deque[tuple[Route, Envelope[Any]]] = deque()
         self._waiters = trio.lowlevel.ParkingLot()
         self._shield = ReusedShield()
-        self._has_task = False
+        self._has_task = self._lingers = False
         #: After `share_one_timeout`: the time left for all further writes, and when it runs out for the one in flight.
         self._allowance = self._deadline = math.inf
 
@@ -86,6 +88,10 @@ class Writer:
             self._has_task = True
             self._idle.begin_work()
             self._spawn(self._write_all, "m4trix writer")
+
+    def linger(self) -> None:
+        """More is about to follow, so put the next write off for `LINGER_TURNS`. That often saves a commit."""
+        self._lingers = True
 
     async def wait(self, seq: int) -> bool:
         """Return whether the event at this place was released. Not a checkpoint if that is known already."""
@@ -156,6 +162,10 @@ class Writer:
         outbox = self._outbox
         try:
             while outbox or self.log.has_unsaved_progress:
+                if self._lingers:
+                    for _ in range(LINGER_TURNS):
+                        await trio.lowlevel.cancel_shielded_checkpoint()
+                    self._lingers = False
                 batch = list(islice(outbox, MAX_BATCH_EVENTS))
                 events = [envelope.to_stored(route.channels) for route, envelope in batch if route.durable]
                 through = batch[-1][1].seq if batch else 0

@@ -4,19 +4,21 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from ...core.batches import Batched
 from ...core.envelope import StoredEvent
 from ...core.errors import StoreFormatError
 from ..interface import ANY, AnyHead, EventPage, StoreKey
 from ..ledger import NOBODY, Claim, ClaimLostError, Entry, Glance, Log, Record, RunKey, Standing
 from ..questions import Answer, QuestionFilter, QuestionPlace, StoredQuestion
 from . import questions
-from .batches import Batched
 from .database import Connection
 from .events import SqlLog
 from .threads import DatabaseThreads
 from .writes import CANCEL, Append, rejoin_lines
 
 POLL_SECONDS = 0.2
+#: The kinds of row in a run's log.
+_EVENT, _EFFECT, _ANSWER = range(3)
 
 #: True of a lease that holds at the time `?`, which is given twice. A clock that began again has ended every lease.
 _HOLDS = "planes.renewed <= ? AND planes.expires > ?"
@@ -48,6 +50,7 @@ class SqlLedger:
     def __init__(self, threads: DatabaseThreads, is_read_only: bool) -> None:
         self._threads = threads
         self.is_read_only = is_read_only
+        self._find_standing = Batched(self._find_standings)
         self._find_question = Batched(self._find_questions)
         self._store_answer = Batched(self._store_answers)
         self._rejoin_line = Batched(self._rejoin_lines)
@@ -85,12 +88,15 @@ class SqlLedger:
         return await self._threads.read(find)
 
     async def standing(self, key: StoreKey, run_id: str) -> Standing | None:
-        return await self._threads.read(lambda db: _standing_of(db, key, run_id))
+        return await self._find_standing((key, run_id))
+
+    async def _find_standings(self, runs: Sequence[RunKey]) -> list[Standing | None]:
+        return await self._threads.read(lambda db: _standings(db, runs))
 
     async def cancel(self, key: StoreKey, run_id: str, reason: str) -> Standing | None:
         def cancel(db: Connection) -> Standing | None:
             db.execute(f"{CANCEL} AND {_OF_RUN}", reason, *key, run_id)
-            return _standing_of(db, key, run_id)
+            return _standings(db, [(key, run_id)])[0]
 
         standing: Standing | None = await self._threads.write(cancel)
         return standing
@@ -218,27 +224,24 @@ class SqlLedger:
     # Taking runs, and letting go of them
 
     async def available(self, plane: str, network: str, recoverable_too: bool, limit: int, now: int) -> list[str]:
-        query = (
-            f"SELECT family FROM claims WHERE network = ? AND owner = '{NOBODY}' AND recoverable = ? AND due <= ?"
-            " AND coalesce(refused_by, '') <> ? LIMIT ?"
+        arm = (
+            f"SELECT * FROM (SELECT family FROM claims WHERE network = ? AND owner = '{NOBODY}' AND recoverable = ?"
+            " AND due <= ? AND coalesce(refused_by, '') <> ? LIMIT ?) AS arm"
         )
-
-        def find(db: Connection) -> list[str]:
-            kinds = range(1 + recoverable_too)
-            return list({row[0]: None for kind in kinds for row in db.execute(query, network, kind, now, plane, limit)})
-
-        return await self._threads.read(find)
+        kinds = range(1 + recoverable_too)
+        parameters = [value for kind in kinds for value in (network, kind, now, plane, limit)]
+        rows = await self._threads.read(lambda db: db.execute(" UNION ALL ".join([arm] * len(kinds)), *parameters))
+        return list({family: None for (family,) in rows})
 
     async def take(self, plane: str, families: Collection[str]) -> list[Record]:
-        def take(db: Connection) -> list[Record]:
+        def take_whole(db: Connection) -> Sequence[Any]:
             theirs, given = "family IN (SELECT id FROM given)", [(family,) for family in families]
             every = f"SELECT family FROM claims WHERE {theirs}"
-            free = Counter(db.with_rows("id", given, f"{every} AND owner IN ('{NOBODY}', ?){db.skip_locked}", plane))
-            whole = [
-                family for family, size in Counter(db.with_rows("id", given, every)).items() if free[family] == size
-            ]
+            locked = db.with_rows("id", given, f"{every} AND owner IN ('{NOBODY}', ?){db.skip_locked}", plane)
+            sizes, free = Counter(db.with_rows("id", given, every)), Counter(locked)
+            whole = [family for family, size in sizes.items() if free[family] == size]
             of_context = "(SELECT {} FROM contexts WHERE contexts.id = claims.context)".format
-            rows = db.with_rows(
+            return db.with_rows(
                 "id",
                 whole,
                 f"UPDATE claims SET owner = ?, fence = fence + 1, due = 0 WHERE {theirs}"
@@ -247,6 +250,9 @@ class SqlLedger:
                 f" start, progress, {_HAS_EVENTS}",
                 plane,
             )
+
+        def take(db: Connection) -> list[Record]:
+            rows = db.at_once(lambda: take_whole(db))
             return [Record(row[:2], row[2], StoreKey(*row[3:5]), *row[5:]) for row in rows]
 
         records: list[Record] = await self._threads.write(take)
@@ -254,17 +260,22 @@ class SqlLedger:
 
     async def logs(self, tokens: Collection[str]) -> dict[str, Log]:
         def read(db: Connection) -> dict[str, Log]:
-            logs, given = {token: Log([], [], []) for token in tokens}, [(token,) for token in tokens]
+            logs = {token: Log([], [], []) for token in tokens}
+            of_table = (
+                "SELECT claims.token, {1}, position, body FROM given CROSS JOIN claims CROSS JOIN {0}"
+                " WHERE claims.token = given.run AND {0}.context = claims.context AND {0}.run_id = claims.run_id"
+            ).format
             query = (
-                "SELECT claims.token, position, body FROM given CROSS JOIN claims CROSS JOIN {0}"
-                " WHERE claims.token = given.id AND {0}.context = claims.context AND {0}.run_id = claims.run_id"
+                f"{of_table('events', _EVENT)} UNION ALL {of_table('effects', _EFFECT)}"
+                f" UNION ALL SELECT token, {_ANSWER}, 0, answer FROM {questions.ANSWERS_OF_RUNS}"
             )
-            for token, _, body in sorted(db.with_rows("id", given, query.format("events"))):
-                logs[token].events.append(body)
-            for token, position, body in sorted(db.with_rows("id", given, query.format("effects"))):
-                logs[token].effects.append((position, body))
-            for token, answer in questions.answers_of_runs(db, given):
-                logs[token].answers.append(answer)
+            for token, kind, position, body in sorted(db.with_rows("run", [(token,) for token in tokens], query)):
+                if kind == _EVENT:
+                    logs[token].events.append(body)
+                elif kind == _EFFECT:
+                    logs[token].effects.append((position, body))
+                else:
+                    logs[token].answers.append(questions.decode_answer(body))
             return logs
 
         try:
@@ -283,7 +294,9 @@ class SqlLedger:
         retaken = "SELECT 1 FROM claims WHERE token = given.id AND claims.fence > given.fence"
         held = f"SELECT id FROM given WHERE NOT EXISTS ({retaken})"
         update = f"UPDATE claims SET owner = '{NOBODY}' WHERE family IN ({held}) AND owner = ?"
-        await self._threads.write(lambda db: db.with_rows("id, fence", list(families), update, plane))
+        await self._threads.write(
+            lambda db: db.at_once(lambda: db.with_rows("id, fence", list(families), update, plane))
+        )
 
     async def refuse(self, plane: str, family: str, reason: str) -> None:
         def refuse(db: Connection) -> None:
@@ -313,9 +326,11 @@ class SqlLedger:
         await self._threads.write(leave)
 
 
-def _standing_of(db: Connection, key: StoreKey, run_id: str) -> Standing | None:
-    rows = db.execute(f"SELECT {_STANDING} FROM claims WHERE {_OF_RUN}", *[now := db.now()] * 4, *key, run_id)
-    return _standing(key, rows[0], now) if rows else None
+def _standings(db: Connection, runs: Sequence[RunKey]) -> list[Standing | None]:
+    query = f"SELECT given.namespace, given.name, {_STANDING} FROM {_GIVEN_CLAIMS}"
+    rows = db.with_rows(_RUN_KEY, [(*key, run_id) for key, run_id in runs], query, *[now := db.now()] * 4)
+    found = (_standing(StoreKey(*row[:2]), row[2:], now) for row in rows)
+    return list(map({(each.key, each.run_id): each for each in found}.get, runs))
 
 
 def _standing(key: StoreKey, row: Sequence[Any], now: int) -> Standing:

@@ -55,6 +55,10 @@ class Connection(ABC):
             result += self.execute(with_values(columns, len(some), statement), *chain(*some, parameters))
         return result
 
+    def in_index_order(self, query: str, *parameters: object) -> list[Any]:
+        """`execute`, for a query that must read the index of its ORDER BY, however few rows the planner expects."""
+        return self.execute(query, *parameters)
+
     def at_once(self, work: Callable[[], T]) -> T:
         """Do all the work of a transaction, in one round trip if it can. The work may be done twice.
 

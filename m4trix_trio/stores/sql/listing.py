@@ -17,12 +17,6 @@ from .database import Connection, Select
 #: If more principals than this have a context of one id, their runs are picked from among everyone's.
 _CONTEXTS_MERGED = 32
 _NEWEST_FIRST = "ORDER BY started DESC, context DESC, run_id DESC LIMIT ?"
-#: Steps through the index from one namespace to the next, so it costs the same however many contexts they have.
-_NAMESPACES = (
-    "WITH RECURSIVE spaces (name) AS (SELECT (SELECT namespace FROM contexts ORDER BY namespace LIMIT 1)"
-    " UNION ALL SELECT (SELECT namespace FROM contexts WHERE namespace > spaces.name ORDER BY namespace LIMIT 1)"
-    " FROM spaces WHERE name IS NOT NULL)"
-)
 
 _decode_usage = msgspec.json.Decoder(Usage | None).decode
 
@@ -46,13 +40,11 @@ def _scopes(db: Connection, query: RunQuery) -> list[Select]:
     everyone, is_child = "(parent_id IS NULL) = (NOT ?)", "(parent_id IS NOT NULL) = ?"
     if query.context_id is None:
         return [(everyone, ()) if query.namespace is None else (f"namespace = ? AND {is_child}", (query.namespace,))]
-    find = "SELECT id FROM contexts WHERE namespace = {} AND context_id = ?".format
+    find = "SELECT id FROM contexts WHERE context_id = ?"
     if query.namespace is not None:
-        contexts = db.execute(find("?"), query.namespace, query.context_id)
+        contexts = db.execute(f"{find} AND namespace = ?", query.context_id, query.namespace)
     else:
-        found = f"SELECT ({find('spaces.name')}) AS id FROM spaces"
-        statement = f"{_NAMESPACES} SELECT id FROM ({found}) AS found WHERE id IS NOT NULL LIMIT ?"
-        contexts = db.execute(statement, query.context_id, _CONTEXTS_MERGED + 1)
+        contexts = db.execute(f"{find} LIMIT ?", query.context_id, _CONTEXTS_MERGED + 1)
     if len(contexts) > _CONTEXTS_MERGED:
         return [(f"(SELECT context_id FROM contexts WHERE id = runs.context) = ? AND {everyone}", (query.context_id,))]
     return [(f"context = ? AND {is_child}", (id,)) for (id,) in contexts]

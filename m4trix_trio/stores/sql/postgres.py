@@ -194,6 +194,10 @@ class _Connection(Connection):
     def execute(self, statement: str, *parameters: object) -> list[Any]:
         return self._wait_for(statement, parameters).wait()
 
+    def in_index_order(self, query: str, *parameters: object) -> list[Any]:
+        self._queue("SELECT set_config('enable_sort', 'off', true) IS NULL")
+        return self.execute(query, *parameters)
+
     def _wait_for(self, statement: str, parameters: Sequence[object] = ()) -> Rows:
         if not self._in_transaction:  # one round trip is one implicit transaction
             self._session = self.pipeline.queue(self._configure)

@@ -13,13 +13,15 @@ from ...core.envelope import StoredEvent
 from ..interface import StoreKey
 from ..ledger import Entry
 from ..questions import Answer, QuestionFilter, QuestionPlace, StoredQuestion
-from .database import Connection
+from .database import Connection, Select
 
 OPEN, ANSWERED, CLOSED = range(3)
 #: Stands for NULL in `given`, where a column of nothing but NULLs would have no type.
 _NEVER = -1
 #: Written so that the index by run is used, and not the one of all answered questions.
 _IS_ANSWERED = f"state < {CLOSED} AND state > {OPEN}"
+#: The answered questions of the runs whose tokens are `given.run`. For a join, SQLite may read all into a Bloom filter.
+ANSWERS_OF_RUNS = f"questions WHERE token IN (SELECT run FROM given) AND {_IS_ANSWERED}"
 _COLUMNS = "id, namespace, context_id, run_id, role, body, expects, asked"
 
 _encode = msgspec.json.Encoder().encode
@@ -77,21 +79,47 @@ def open_questions(
     db: Connection, wanted: QuestionFilter, after: QuestionPlace | None, limit: int
 ) -> list[StoredQuestion]:
     """One select for each role, so that each reads a range of an index."""
-    arms: list[dict[str, object]] = [{}]
+    arms: list[dict[str, str]] = [{}]
     if wanted.namespace is not None:
-        arms = [{"role = ?": role} for role in set(wanted.roles) if role]
-        arms.append({"role = '' AND namespace = ?": wanted.namespace})
-    shared = {"network = ?": wanted.network, "context_id = ?": wanted.context_id}
-    shared = {condition: value for condition, value in shared.items() if value is not None}
+        arms = [{"role": role} for role in set(wanted.roles) if role]
+        arms.append({"namespace": wanted.namespace})
     since, rows = (0, "") if after is None else (after.asked, after.id), []
     for arm in arms:
-        conditions = "".join(f" AND {condition}" for condition in arm | shared)
-        rows += db.execute(
-            f"SELECT {_COLUMNS} FROM questions WHERE state = {OPEN}{conditions}"
-            " AND (asked, id) > (?, ?) ORDER BY asked, id LIMIT ?",
-            *(*(arm | shared).values(), *since, limit),
-        )
+        text = f"state = {OPEN}" + " AND role = ''" * ("namespace" in arm)
+        condition = (text, ()) if wanted.network is None else (f"{text} AND network = ?", (wanted.network,))
+        if wanted.context_id is None:
+            rows += _in_range(db, arm, condition, since, limit)
+        else:
+            rows += _in_context(db, {"context_id": wanted.context_id, **arm}, condition, since, limit)
     return [_question(row) for row in sorted(rows, key=lambda row: (row[-1], row[0]))[:limit]]
+
+
+def _in_range(
+    db: Connection, equal: dict[str, str], condition: Select, since: tuple[int, str], limit: int
+) -> list[Any]:
+    """The column in `equal`, if any, is worded as a range, in an order that only its own index has.
+
+    Given an equality, a planner may walk all open questions in the hope that the value is common.
+    """
+    order, start = ", ".join([*equal, "asked", "id"]), (*equal.values(), *since)
+    end = "".join(f" AND {column} <= ?" for column in equal)
+    return db.in_index_order(
+        f"SELECT {_COLUMNS} FROM questions WHERE {condition[0]} AND ({order}) > ({', '.join('?' * len(start))}){end}"
+        f" ORDER BY {order} LIMIT ?",
+        *(*condition[1], *start, *equal.values(), limit),
+    )
+
+
+def _in_context(
+    db: Connection, equal: dict[str, str], condition: Select, since: tuple[int, str], limit: int
+) -> list[Any]:
+    """A context has few questions. The inner LIMIT keeps a planner from trying the indexes of all open ones instead."""
+    theirs = f"SELECT * FROM questions WHERE {' AND '.join(f'{column} = ?' for column in equal)} LIMIT {2**62}"
+    return db.execute(
+        f"SELECT {_COLUMNS} FROM ({theirs}) AS theirs WHERE {condition[0]} AND (asked, id) > (?, ?)"
+        " ORDER BY asked, id LIMIT ?",
+        *(*equal.values(), *condition[1], *since, limit),
+    )
 
 
 def find_questions(db: Connection, ids: Sequence[str]) -> dict[str, tuple[StoredQuestion, str, bool]]:
@@ -103,6 +131,12 @@ def find_questions(db: Connection, ids: Sequence[str]) -> dict[str, tuple[Stored
 
 def store_answers(db: Connection, answers: Sequence[Answer]) -> list[bool]:
     """Return whether each was accepted. A run that is ending accepts none."""
+    accepted = {nonce for (nonce,) in db.at_once(lambda: _store_first_answers(db, answers))}
+    return [each.nonce in accepted for each in answers]
+
+
+def _store_first_answers(db: Connection, answers: Sequence[Answer]) -> Sequence[Any]:
+    """Return the nonce of each question's answer."""
     firsts = {each.question_id: (each.question_id, _encode(each), each.nonce) for each in reversed(answers)}
     columns, rows, theirs = "id, answer, nonce", list(firsts.values()), "id IN (SELECT id FROM given)"
     asking = f"SELECT token FROM questions WHERE {theirs} AND state = {OPEN}"
@@ -114,13 +148,7 @@ def store_answers(db: Connection, answers: Sequence[Answer]) -> list[bool]:
         f"UPDATE questions SET state = {ANSWERED}, answer = given.answer, nonce = given.nonce FROM given"
         f" WHERE questions.id = given.id AND state = {OPEN} AND EXISTS ({is_asking})",
     )
-    accepted = {nonce for (nonce,) in db.with_rows(columns, rows, f"SELECT nonce FROM questions WHERE {theirs}")}
-    return [each.nonce in accepted for each in answers]
-
-
-def answers_of_runs(db: Connection, tokens: Sequence[tuple[str]]) -> list[tuple[str, Answer]]:
-    query = f"SELECT token, answer FROM given CROSS JOIN questions WHERE token = given.run AND {_IS_ANSWERED}"
-    return [(token, decode_answer(answer)) for token, answer in db.with_rows("run", tokens, query)]
+    return db.with_rows(columns, rows, f"SELECT nonce FROM questions WHERE {theirs}")
 
 
 def pending_answers(db: Connection, condition: str, *parameters: object) -> list[tuple[StoreKey, str, str, Answer]]:

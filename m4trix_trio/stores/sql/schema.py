@@ -50,6 +50,8 @@ RECOVERY_TABLES = (
 RUN_TABLES = (
     # Every append names this column, so a server of an earlier release that is still running can store no more events.
     "ALTER TABLE contexts RENAME COLUMN updated TO written",
+    # For finding a context whose principal is not given.
+    "CREATE INDEX contexts_by_name ON contexts (context_id, namespace)",
     """CREATE TABLE claims (
         token {text} PRIMARY KEY,
         context {integer} NOT NULL,
@@ -124,7 +126,7 @@ RUN_TABLES = (
     "CREATE INDEX questions_by_run ON questions (token) WHERE state < 2",
     "CREATE INDEX questions_open ON questions (asked, id) WHERE state = 0",
     "CREATE INDEX questions_by_role ON questions (role, asked, id) WHERE state = 0",
-    "CREATE INDEX questions_by_principal ON questions (namespace, role, asked, id) WHERE state = 0",
+    "CREATE INDEX questions_by_principal ON questions (namespace, asked, id) WHERE state = 0 AND role = ''",
     "CREATE INDEX questions_answered ON questions (token) WHERE state = 1",
     "CREATE INDEX claims_by_owner ON claims (network, owner, recoverable, due)",
     "CREATE INDEX claims_by_family ON claims (family)",

@@ -295,16 +295,22 @@ def _write_claims(db: Connection, appends: Sequence[Append]) -> Sequence[Any]:
 
 def rejoin_lines(db: Connection, runs: Sequence[tuple[StoreKey, Claim]]) -> list[bool | None]:
     """Put each run at the end of its line, and return whether it is first. None means that its claim is stale."""
-    _lock_contexts(db, dict.fromkeys((key for key, _ in runs), 0))
     last = "SELECT max(place) FROM claims AS others WHERE others.context = claims.context"
-    rows = [(*claim, 2 * sum(key == other for other, _ in runs[:index])) for index, (key, claim) in enumerate(runs)]
-    places = db.with_rows(
-        "token, fence, behind",
-        rows,
-        f"UPDATE claims SET place = coalesce(place, coalesce(({last}) + 2, {_FIRST_PLACE}) + behind) FROM given"
-        f" WHERE {_HELD} RETURNING claims.token, place",
-    )
-    found = dict(places)
+    ahead, rows = dict.fromkeys((key for key, _ in runs), 0), []
+    for key, claim in runs:
+        rows.append((*claim, 2 * ahead[key]))
+        ahead[key] += 1
+
+    def rejoin() -> Sequence[Any]:
+        _lock_contexts(db, dict.fromkeys(ahead, 0))
+        return db.with_rows(
+            "token, fence, behind",
+            rows,
+            f"UPDATE claims SET place = coalesce(place, coalesce(({last}) + 2, {_FIRST_PLACE}) + behind) FROM given"
+            f" WHERE {_HELD} RETURNING claims.token, place",
+        )
+
+    found = dict(db.at_once(rejoin))
     return [found[token] == _FIRST_PLACE if token in found else None for _, (token, _) in runs]
 
 
