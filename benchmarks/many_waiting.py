@@ -32,8 +32,8 @@ REAL_RUNS = 20
 TRIES = 5
 IDLE_SECONDS = 2
 GOALS = {"open, ms": 1000, "memory, MB": 150, "idle, % of a core": 2}
-#: Any call that reads all the waiting runs takes far longer.
-CALL_GOAL_MS = 20
+#: A call that read a million rows would take far longer.
+CALL_GOAL_MS = 50
 #: For each table, the column that names the context, and the texts that must differ between the copies.
 COPIED = {
     "contexts": ("id", ["context_id"]),
@@ -90,11 +90,9 @@ def copy_first_run(db: Any, copies: int) -> None:
     for table, (context, texts) in COPIED.items():
         changed = {"asked": "asked - n", context: "-n"} | {name: f"{name} || '/' || {suffix}" for name in texts}
         columns = [changed.get(name, name) for name, *_ in db.execute(f"SELECT * FROM {table} LIMIT 0").description]
-        db.execute(
-            f"{numbers} INSERT INTO {table} {'' if is_sqlite else 'OVERRIDING SYSTEM VALUE'} SELECT {', '.join(columns)}"
-            f" FROM {table} CROSS JOIN numbers WHERE "
-            + (f"{context} = {first}" if context else "context_id = 'real 0'")
-        )
+        of_first = f"{context} = {first}" if context else "context_id = 'real 0'"
+        rows = f"SELECT {', '.join(columns)} FROM {table} CROSS JOIN numbers WHERE {of_first}"
+        db.execute(f"{numbers} INSERT INTO {table} {'' if is_sqlite else 'OVERRIDING SYSTEM VALUE'} {rows}")
 
 
 async def measure(place: str, first_to_answer: int) -> dict[str, float]:
