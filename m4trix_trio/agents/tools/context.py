@@ -54,7 +54,7 @@ class Attempt:
 
     @property
     def active(self) -> object:
-        return self.context if self._host.active is self._caller and not self.over else None
+        return self.context if not self.over and self._host.active is self._caller else None
 
     @property
     def speaker(self) -> str:
@@ -67,6 +67,7 @@ class Attempt:
 
     def close(self) -> None:
         self.over = True
+        del self.context  # which refers to this attempt, and would keep the run until the garbage collector came
         for scope in self.scopes:
             scope.cancel()
 

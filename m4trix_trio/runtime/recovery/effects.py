@@ -77,7 +77,8 @@ class InvocationEffects:
         self._replays = {} if rerun is None else {id: _Replay(past) for id, past in rerun.scopes.items()}
         #: The outcomes that tasks are asking for, latest first.
         self._asked_for: list[tuple[int, Alarm]] = []
-        self._last_begun: tuple[Effect, int] | None = None
+        #: The scope's id and the key of the effect that began last, and the number of its note.
+        self._last_begun: tuple[tuple[str, str], int] | None = None
 
     # Comparing
 
@@ -191,7 +192,7 @@ class InvocationEffects:
             deadline=None if left == math.inf else records.wall_clock() + left,
             is_twin=effect.is_twin,
         )
-        self._last_begun = effect, self._run.note(record, record.after, effect.kind in _TIMED)
+        self._last_begun = (effect.scope.id, effect.key), self._run.note(record, record.after, effect.kind in _TIMED)
 
     def record_end(self, effect: Effect, state: State, value: bytes) -> int:
         if (replay := self._replays.get(effect.scope.id)) is not None:
@@ -208,4 +209,4 @@ class InvocationEffects:
 
     async def stored(self, but: Effect | None = None) -> None:
         last = self._last_begun
-        await self._run.stored(last[1] - 1 if last is not None and last[0] is but else None)
+        await self._run.stored(last[1] - 1 if last and but and last[0] == (but.scope.id, but.key) else None)

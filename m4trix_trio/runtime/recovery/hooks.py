@@ -62,6 +62,10 @@ class RecoverableRun(Protocol):
     ) -> ChildRun | Outcome: ...
 
 
+def _has(error: BaseException, *kinds: type[BaseException]) -> bool:
+    return BaseExceptionGroup("", [error]).subgroup(kinds) is not None
+
+
 class RecoveryHooks:
     _trigger: Envelope[Any]
 
@@ -89,10 +93,9 @@ class RecoveryHooks:
             if self._parts.state.is_open:
                 await logic(context)
         except BaseException as error:
-            raised = BaseExceptionGroup("", [error])
-            if raised.subgroup((KeyboardInterrupt, SystemExit)):  # before it unwinds, which would cancel the children
+            if _has(error, KeyboardInterrupt, SystemExit):  # before it unwinds, which would cancel the children
                 run.note(None)
-                run.on_exit(raised.subgroup(SystemExit) is not None)
+                run.on_exit(_has(error, SystemExit))
             raise
 
     def on_finished(self, trigger: Envelope[Any]) -> None:

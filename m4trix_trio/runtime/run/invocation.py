@@ -97,13 +97,16 @@ class InvocationHost:
     def handle_error(self, error: BaseException) -> None:
         """An `Exception` is the agent's failure (G17). Anything else, such as a cancellation, is raised again."""
         self._has_raised = self._hooks is not None or self._scope is not None
-        if isinstance(error, Exception):
-            self._report(error)
-        elif isinstance(error, BaseExceptionGroup) and (parts := error.split(Exception))[0] is not None:
-            self._report(parts[0])  # a cancellation must not hide an error beside it
-            raise parts[1] or error from None
-        else:
-            raise error
+        try:
+            if isinstance(error, Exception):
+                self._report(error)
+            elif isinstance(error, BaseExceptionGroup) and (own := error.subgroup(Exception)) is not None:
+                self._report(own)  # a cancellation must not hide an error beside it
+                raise error.split(Exception)[1] or error from None
+            else:
+                raise error
+        finally:
+            del error  # its traceback has this frame, and that cycle would keep an unloaded run in memory
 
     def end_invocation(self) -> None:
         if self._scope is not None or self._hooks is not None:

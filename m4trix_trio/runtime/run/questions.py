@@ -56,13 +56,17 @@ class Questions:
     ) -> None:
         self._on_question = on_question
         self.waiting = waiting
-        #: Those of the run that no agent started.
-        self.root: Questions = root or self
+        self._root = root
         self._env, self._spec, self._state, self._writer = env, spec, state, writer
         self._admit, self._keeper = admit, keeper
         self._open: dict[str, trio.Event] = {}
         self._answers: dict[str, Envelope[Any] | None] = {}
         self._copied: set[str] = set()
+
+    @property
+    def root(self) -> Questions:
+        """Those of the run that no agent started."""
+        return self._root or self
 
     def restore(self, stored: StoredQuestions) -> None:
         self._answers, self._copied = dict(stored.answers), stored.copied
@@ -142,12 +146,7 @@ class Questions:
         """Admit an answer once the run is awake. It may be told the same one again."""
         if answer.question_id not in self._answers and self._state.is_open:
             self._answers[answer.question_id] = None
-            self.waiting.rouse()
-            self.waiting.start(partial(self._admit_when_awake, answer), "m4trix answer")
-
-    async def _admit_when_awake(self, answer: Answer) -> None:
-        await self.waiting.awake()
-        self._admit_answer(answer)
+            self.waiting.when_awake(partial(self._admit_answer, answer), "m4trix answer")
 
     def _admit_answer(self, answer: Answer) -> None:
         id, data = answer.question_id, bytes(answer.payload)

@@ -6,6 +6,7 @@ What must stay true:
 
 - While it waits, `max_duration` stands still. If it waits for a question, it does not hold its context's turn.
 - No agent goes on, and no event is admitted from outside, until the run has its turn again and its parent is awake.
+- A run that has queued for its turn does not give it up again before whoever woke it has acted.
 - It is unloaded only if the store has all that a rerun needs to come back to the same waits.
 
 Trio does not say when a task exits, so a run that has a wait but is still at work looks again now and then.
@@ -44,6 +45,12 @@ class Wait(NamedTuple):
     has_own_timeout: bool = False
     #: For a wait on a child run, gives that run's own `Waiting`, if it has one.
     child: Callable[[], Waiting | None] | None = None
+    answered: trio.Event | None = None
+
+    @property
+    def is_answered(self) -> bool:
+        """Then the wait is over, though its task may not have run yet."""
+        return self.answered is not None and self.answered.is_set()
 
 
 class Work(NamedTuple):
@@ -81,6 +88,8 @@ class Waiting:
         self._changed = Wakeup()
         self._woken = trio.lowlevel.ParkingLot()
         self._scopes: set[trio.CancelScope] = set()
+        #: How many tasks have something to do once the run is awake.
+        self._wakers = 0
         self._is_watching = self._is_waking = self._has_question = self._is_pinned = False
 
     @property
@@ -90,7 +99,8 @@ class Waiting:
     async def wait(self, task: Task, deadline: float, answered: trio.Event | None) -> None:
         """Return at the deadline or once the event is set, with the run awake. `task` is the one that this holds up."""
         has_own_timeout = trio.current_effective_deadline() < self._deadline_of_family()
-        self._waits[task] = Wait(len(task.child_nurseries), deadline, answered is not None, has_own_timeout)
+        depth = len(task.child_nurseries)
+        self._waits[task] = Wait(depth, deadline, answered is not None, has_own_timeout, answered=answered)
         self.look_again()
         try:
             with trio.move_on_at(deadline):
@@ -128,10 +138,27 @@ class Waiting:
 
     async def awake(self) -> None:
         """Return once the run is not waiting. Not a checkpoint if that takes no time."""
-        while self._state.phase is Phase.WAITING:
-            self.rouse()
-            if self._is_waking:
-                await self._woken.park()
+        self._wakers += 1
+        try:
+            while self._state.phase is Phase.WAITING:
+                self.rouse()
+                if self._is_waking:
+                    await self._woken.park()
+        finally:
+            self._wakers -= 1
+            self._changed.set()
+
+    def when_awake(self, act: Callable[[], None], name: str) -> None:
+        """Wake the run, and keep it from waiting again until `act` has been called in a task of this name."""
+
+        async def wake_and_act() -> None:
+            await self.awake()
+            self._wakers -= 1
+            act()
+
+        self._wakers += 1
+        self.rouse()
+        self.start(wake_and_act, name)
 
     def start(self, function: Callable[[], Awaitable[None]], name: str) -> None:
         """Start a task that is cancelled when the run stops."""
@@ -161,7 +188,7 @@ class Waiting:
     async def _watch(self) -> None:
         changed_at = asleep_since = self._env.clock()
         while self._waits or self._children():
-            if self._state.phase is Phase.OPEN and (waits := self._all_waits()):
+            if self._state.phase is Phase.OPEN and not self._wakers and (waits := self._all_waits()):
                 self._has_question = any(each.is_question for each in waits)
                 self._resting.begin(min(each.deadline for each in waits), self._has_question)
                 asleep_since = self._env.clock()
@@ -181,7 +208,8 @@ class Waiting:
 
     def _all_waits(self) -> list[Wait]:
         """What each invocation is waiting for, or nothing if any is at work."""
-        working, waits = self._working(), dict(self._waits)
+        working = self._working()
+        waits = {task: wait for task, wait in self._waits.items() if not wait.is_answered}
         for _, children, _ in working:
             for task, wait in children.items():
                 if (child := wait.child and wait.child()) and child.is_asleep:
