@@ -43,7 +43,8 @@ class Lookout:
     def __init__(self, ledger: Ledger, timeout: float, log: Log, is_closing: Callable[[], bool]) -> None:
         self._ledger, self._timeout, self._log, self._is_closing = ledger, timeout, log, is_closing
         self._watches: dict[RunKey, dict[Watch, None]] = {}
-        self._has_watches = Wakeup()
+        self._has_watches, self._has_changed = Wakeup(), Wakeup()
+        ledger.report_changes(self._has_changed)
         self._next_note = -math.inf
         self._is_failing = False
         self._life = trio.CancelScope(shield=True)
@@ -60,7 +61,7 @@ class Lookout:
                     began = trio.current_time()
                     await self._look()
                     slow_pause = min(PAUSE_PER_LOOK * (trio.current_time() - began), NOTE_SECONDS)
-                    await trio.sleep(max(self._ledger.poll_seconds, slow_pause))
+                    await self._has_changed.wait(max(self._ledger.poll_seconds, slow_pause))
 
     def close(self) -> None:
         self._life.cancel()

@@ -39,6 +39,12 @@ MAX_LEASE = 86_400
 
 #: `explore` sets this, so that a network at module level does not carry history from one schedule to the next.
 DEFAULT_STORES: ContextVar["dict[AgentNetwork, Store] | None"] = ContextVar("default_stores", default=None)
+#: Opens a recovering plane on this store, with this lease.
+PlaneOpener = Callable[[Store, float], AbstractAsyncContextManager[Plane]]
+#: While `testing.explore` restarts runs, it chooses the store of every plane.
+PLANE_STAND_IN: ContextVar["Callable[[AgentNetwork, PlaneOpener], AbstractAsyncContextManager[Plane]] | None"] = (
+    ContextVar("plane_stand_in", default=None)
+)
 
 
 class PlaneOptions(LimitOptions, total=False):
@@ -178,11 +184,18 @@ class AgentNetwork:
                 raise ArgumentError("Other networks may share this transport, so give AgentNetwork.setup a name=.")
             return chosen
 
-        store_block = _block_of(store, "append", usable_store)
-        transport_block = _block_of(transport, "publish", usable_transport)
+        def open_on(
+            store: Store | AbstractAsyncContextManager[Store] | None, lease: float, recover: bool = True
+        ) -> AbstractAsyncContextManager[Plane]:
+            store_block = _block_of(store, "append", usable_store)
+            transport_block = _block_of(transport, "publish", usable_transport)
+            blocks = store_block, transport_block
+            return open_plane(
+                self._shared, *blocks, plane_resources, capacity, plane_limits, lease, recover, unload_after
+            )
 
-        blocks = store_block, transport_block
-        return open_plane(self._shared, *blocks, plane_resources, capacity, plane_limits, lease, recover, unload_after)
+        stand_in = PLANE_STAND_IN.get()
+        return open_on(store, lease, recover) if stand_in is None else stand_in(self, open_on)
 
     def validate(self) -> WiringReport:
         """Run the wiring check, less the warnings that the network ignores."""

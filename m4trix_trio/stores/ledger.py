@@ -12,6 +12,7 @@ import msgspec
 
 from ..core.envelope import StoredEvent
 from ..core.errors import FencedError, M4trixError
+from ..core.scheduling import Wakeup
 from .interface import ANY, AnyHead, EventPage, StoreKey
 from .questions import Answer, QuestionStore, StoredQuestion
 from .run_info import RunSummary
@@ -141,8 +142,13 @@ class Ledger(QuestionStore, Protocol):
     """A store's `ledger`. Every call can be repeated."""
 
     is_read_only: bool
-    #: How often a plane should look for what other planes have stored for it.
-    poll_seconds: float
+
+    @property
+    def poll_seconds(self) -> float:
+        """How soon a plane should look again for what other planes have stored for it."""
+
+    def report_changes(self, listener: Wakeup) -> None:
+        """Set the listener after each write, if the store can know of all. It may then ask for rarer polls."""
 
     async def append(
         self, key: StoreKey, events: Sequence[StoredEvent], entry: Entry, expected_head: str | AnyHead | None = ANY

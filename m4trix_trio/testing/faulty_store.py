@@ -141,6 +141,7 @@ class _FaultyLedger:
         self._store = store
         self._inner = inner
         self.is_read_only, self.poll_seconds = inner.is_read_only, inner.poll_seconds
+        self.report_changes = inner.report_changes
 
     def __getattr__(self, name: str) -> object:
         return partial(self._store._write, getattr(self._inner, name))

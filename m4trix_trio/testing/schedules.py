@@ -4,6 +4,7 @@ import inspect
 import random
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import trio
@@ -12,6 +13,7 @@ import trio.testing
 from ..core import checks
 from ..core.errors import ArgumentError, M4trixError
 from ..runtime.network import DEFAULT_STORES
+from .restarts import Restarts
 from .waits import describe_waits, error_in_flight
 
 #: The virtual clock jumps to the next deadline, so it gets this far only if there is no other.
@@ -30,6 +32,7 @@ def explore(
     *,
     schedules: int | None = None,
     seed: int | None = None,
+    restarts: bool = False,
     max_steps: float = MAX_STEPS,
 ) -> None:
     """Run a scenario on a virtual clock under 100 schedules, or `schedules`, and raise its first failure.
@@ -37,13 +40,18 @@ def explore(
     The failure has a note with its seed. `explore(async_fn, seed=that)` runs that one schedule again; with
     `schedules` too, it is the first of them. The seed also seeds the `random` module. A scenario that can never
     finish, or takes over `max_steps` task steps, raises `StuckError`.
+
+    With `restarts`, and then under 10 schedules, each plane recovers on a SQL store in memory, and its runs are
+    interrupted and run again at their effects. A run that diverges raises `DivergedError`.
+
     Call this outside `trio.run`, and from one thread at a time.
     """
     if inspect.iscoroutine(async_fn):
         async_fn.close()
     checks.function("The scenario", async_fn)
+    checks.instance("restarts", restarts, bool)
     if schedules is None:
-        schedules = 100 if seed is None else 1
+        schedules = 1 if seed is not None else 10 if restarts else 100
     if type(schedules) is not int or schedules < 1:
         raise checks.refuse("schedules", "a whole number of at least 1", schedules)
     if seed is not None and type(seed) is not int:
@@ -52,18 +60,29 @@ def explore(
     if trio.lowlevel.in_trio_run():
         raise ArgumentError("explore() calls trio.run itself. Call it from a plain `def` test.")
     for each in range(seed or 0, (seed or 0) + schedules):
+        restarter = Restarts(each) if restarts else None
         try:
             with _seeded(each):
-                _Schedule(max_steps).run(async_fn)
+                scenario = partial(_call, async_fn)
+                _Schedule(max_steps).run(scenario if restarter is None else partial(restarter.run, scenario))
         except BaseException as error:
             name = getattr(async_fn, "__name__", "scenario")
-            error.add_note(f"Found with seed={each}. To replay it: explore({name}, seed={each})")
+            if restarter is not None:
+                error.add_note(restarter.describe())
+            options = f"restarts=True, seed={each}" if restarts else f"seed={each}"
+            error.add_note(f"Found with seed={each}. To replay it: explore({name}, {options})")
             raise
+
+
+async def _call(async_fn: Callable[[], Awaitable[object]]) -> None:
+    if not inspect.isawaitable(scenario := async_fn()):
+        raise ArgumentError("The scenario must be an `async def` function.")
+    await scenario
 
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """The only place that touches Trio's private names."""
+    """It sets private names of Trio's scheduler."""
     scheduler: Any = trio._core._run
     before = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate(), random.getstate()
     scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
@@ -83,6 +102,8 @@ class _Schedule(trio.abc.Instrument):
         self._clock = trio.testing.MockClock(autojump_threshold=0)
         self._patience = trio.CancelScope(deadline=_HORIZON_SECONDS)
         self._steps = 0
+        #: Each makes a call for a worker thread, which is blocked meanwhile: in `ctx.sleep`, for example.
+        self._calls_of_threads: set[trio.lowlevel.Task] = set()
         self._stuck: StuckError | None = None
 
     def run(self, async_fn: Callable[[], Awaitable[object]]) -> None:
@@ -94,13 +115,25 @@ class _Schedule(trio.abc.Instrument):
         if self._stuck is not None:
             raise self._stuck
 
+    def task_spawned(self, task: trio.lowlevel.Task) -> None:
+        if getattr(task.coro, "__qualname__", None) == "Run.run_system":  # what `trio.from_thread.run` starts
+            self._calls_of_threads.add(task)
+
+    def task_exited(self, task: trio.lowlevel.Task) -> None:
+        self._calls_of_threads.discard(task)
+        self._wait_for_busy_threads()
+
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
         self._steps += 1
         if self._steps == self._max_steps:
             self._patience.cancel()
         elif self._steps == 2 * self._max_steps:
             self._give_up()
-        threshold = _THREAD_PATIENCE_SECONDS if trio.testing.active_thread_count() else 0
+        self._wait_for_busy_threads()
+
+    def _wait_for_busy_threads(self) -> None:
+        is_busy = trio.testing.active_thread_count() > len(self._calls_of_threads)
+        threshold = _THREAD_PATIENCE_SECONDS if is_busy else 0
         if threshold != self._clock.autojump_threshold:
             self._clock.autojump_threshold = threshold
 
@@ -108,10 +141,8 @@ class _Schedule(trio.abc.Instrument):
         with trio.CancelScope() as scope:
             trio.lowlevel.spawn_system_task(self._watch, trio.lowlevel.current_task(), scope)
             DEFAULT_STORES.set({})
-            if not inspect.isawaitable(scenario := async_fn()):
-                raise ArgumentError("The scenario must be an `async def` function.")
             try:
-                await scenario
+                await async_fn()
             except trio.Cancelled as cancelled:
                 if self._stuck is not None:  # it may have got stuck while it was cleaning up after an error
                     self._stuck.__cause__ = self._stuck.__cause__ or cancelled.__context__

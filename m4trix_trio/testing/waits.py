@@ -8,12 +8,14 @@ from typing import Any
 import trio
 
 from ..core.events import listed
+from ..runtime.handles.locator import Locator
 from ..runtime.run.backpressure import Line
 from ..runtime.run.concurrency import ConcurrencyCap
 from ..runtime.run.mailbox import Mailbox
 from ..runtime.run.readers import PacingReader, Reader
 from ..runtime.run.replies import Request
 from ..runtime.run.run import LiveRun
+from ..runtime.run.waiting import Waiting
 from ..runtime.run.writer import Writer
 from ..runtime.run_table import RunTable
 
@@ -24,6 +26,8 @@ _REASONS: dict[CodeType, Callable[[dict[str, Any]], str]] = {
     Request.wait.__code__: lambda local: (
         f'the reply {listed(local["self"].expectation.specs.values())} to its request "{local["self"].route.name}"'
     ),
+    Waiting.wait.__code__: lambda local: "the end of its sleep" if local["answered"] is None else "an answer",
+    Locator.watch.__code__: lambda local: f"run {local['self'].id!r}, which is unloaded or in another plane",
     Line.wait.__code__: lambda local: f'room in a mailbox for "{local["route"].name}"',
     PacingReader.wait_until_within.__code__: lambda _: "the stream's reader to catch up",
     Reader.__anext__.__code__: lambda _: "the next event of a reader",

@@ -1,45 +1,20 @@
-"""The SQL store on a virtual clock, and processes that die or freeze."""
+"""Processes that die or freeze, on the SQL store in memory."""
 
-import sqlite3
-from contextlib import asynccontextmanager, closing, contextmanager
-from unittest import mock
+from contextlib import asynccontextmanager
 
 import trio
 
-from m4trix_trio.runtime.recovery import records
-from m4trix_trio.stores import SqlStore
-from m4trix_trio.stores.sql import schema, sqlite
-from m4trix_trio.stores.sql.writes import Append, append_all
+from m4trix_trio.testing.disk import Disk, DiskAccess, new_disk
+
+__all__ = ["Disk", "Process", "crash", "new_disk"]
 
 
-class Disk(sqlite._Connection):
-    """A database in memory, whose clock is Trio's."""
-
-    def now(self):
-        return round(trio.current_time() * 1000)
-
-    def apply(self, work):
-        return append_all(self, [work])[0] if isinstance(work, Append) else work(self)
-
-    def unfinished(self):
-        return self.execute("SELECT count(*) FROM claims")[0][0]
-
-
-@contextmanager
-def new_disk():
-    with closing(sqlite3.connect(":memory:", isolation_level=None)) as raw:
-        for statement in schema.migrations_from(0, sqlite._TYPES):
-            raw.execute(statement)
-        with mock.patch.object(records, "time", trio.current_time):
-            yield Disk(raw)
-
-
-class Process:
+class Process(DiskAccess):
     """One process's way to the disk. It dies at its half-call `dies_at`: each call has a before and an after."""
 
     def __init__(self, disk, dies_at=None, on_commit=None):
-        self.disk, self.dies_at, self.on_commit = disk, dies_at, on_commit
-        self.store = SqlStore(self)
+        super().__init__(disk, on_commit, polls=True)
+        self.dies_at = dies_at
         self.scope = trio.CancelScope()
         self.half_calls, self.dead, self.cut_off = 0, False, False
 
@@ -47,20 +22,11 @@ class Process:
         self.dead = True
         self.scope.cancel()
 
-    async def write(self, work, urgent=False):
-        await trio.sleep(0.001)
+    def call(self, work):
         self._half_call()
-        if isinstance(result := self.disk.apply(work), Exception):
-            raise result
-        if self.on_commit:
-            self.on_commit(work, result)
+        result = super().call(work)
         self._half_call()
         return result
-
-    read = write
-
-    async def erase_deleted(self):
-        pass
 
     def _half_call(self):
         if self.half_calls == self.dies_at:

@@ -50,6 +50,8 @@ class Ownership:
         #: The logs of the waiting runs that have been reported as held up.
         self._held_up: WeakSet[object] = WeakSet()
         table.notify(self._owner.has_news.set, self._hand_over)
+        ledger.report_changes(self._owner.has_work)
+        ledger.report_changes(self._owner.has_news)
 
     async def start(self) -> None:
         if self.recovers:
@@ -126,7 +128,6 @@ class Ownership:
 
     async def _take_runs(self) -> None:
         owner, next_look = self._owner, 0.0
-        pause = min(self._lease.interval, self._ledger.poll_seconds) if self.recovers else self._lease.interval
         while True:
             await owner.attempt("store the ends of runs", owner.write_pending)
             if trio.current_time() >= next_look:
@@ -134,11 +135,13 @@ class Ownership:
                 await owner.attempt("take over runs", self._takeover.release_dead)
             await owner.attempt("take over runs", self._takeover.take_available)
             self._caught_up.set()
-            await owner.has_work.wait(pause)
+            interval = self._lease.interval
+            await owner.has_work.wait(min(interval, self._ledger.poll_seconds) if self.recovers else interval)
 
     async def _watch(self) -> None:
-        owner, table, poll = self._owner, self._table, self._ledger.poll_seconds
+        owner, table = self._owner, self._table
         while True:
+            poll = self._ledger.poll_seconds
             await owner.has_news.wait(poll / POLLS_IN_LINE if table.has_lines else poll)
             if not table.is_empty:
                 await owner.attempt("look for cancellations", self._deliver_cancellations)

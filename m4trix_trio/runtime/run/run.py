@@ -184,8 +184,7 @@ class LiveRun:
         if self._questions is None:
             env, spec, state, claim, writer = self._env, self.spec, self.state, self.claim, self._writer
             parent: Questions | None = None if spec.caller is None else spec.caller.questions()
-            can_unload = self._may_be_handed_over and claim is not None and claim.can_recover
-            unload = partial(self.hand_over_or_cancel, "plane-closed") if can_unload else None
+            unload = partial(self.hand_over_or_cancel, "plane-closed") if self.can_be_unloaded else None
             resting = Resting(env, spec, state, self._nursery.cancel_scope, claim, unload)
             parts = self._mailboxes, self._replies, writer, self._spawn, None if parent is None else parent.waiting
             waiting, keeper = Waiting(env, spec, state, *parts, resting), claim or env.questions
@@ -579,6 +578,11 @@ class LiveRun:
         if self._milestone is None:
             self._milestone = trio.Event()
         await self._milestone.wait()
+
+    @property
+    def can_be_unloaded(self) -> bool:
+        """Whether it can be recovered, and no caller or parent holds it."""
+        return self._may_be_handed_over and self.claim is not None and self.claim.can_recover
 
     @property
     def can_leave_at_once(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from ...core.batches import Batched
 from ...core.envelope import StoredEvent
 from ...core.errors import StoreFormatError
+from ...core.scheduling import Wakeup
 from ..interface import ANY, AnyHead, EventPage, StoreKey
 from ..ledger import NOBODY, Claim, ClaimLostError, Entry, Glance, Log, Record, RunKey, Standing
 from ..questions import Answer, QuestionFilter, QuestionPlace, StoredQuestion
@@ -54,6 +55,9 @@ class SqlLedger:
         self._find_question = Batched(self._find_questions)
         self._store_answer = Batched(self._store_answers)
         self._rejoin_line = Batched(self._rejoin_lines)
+
+    def report_changes(self, listener: Wakeup) -> None:
+        """The writes of other processes are found only by polling."""
 
     async def append(
         self, key: StoreKey, events: Sequence[StoredEvent], entry: Entry, expected_head: str | AnyHead | None = ANY
