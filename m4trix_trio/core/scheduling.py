@@ -119,7 +119,7 @@ class Ungrouped:
             raise lone
         finally:
             lone.__context__ = context
-            del lone, errors, group
+            del lone, errors, group, traceback
 
 
 ungrouped = Ungrouped()

@@ -1,7 +1,7 @@
 """What a waiting run holds and how it wakes: in memory, on SQL without recovery, and with it."""
 
 import gc
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 import trio
@@ -11,6 +11,7 @@ from m4trix_trio import (
     EventValidationError,
     Principal,
     QuestionClosedError,
+    ReplyTimeoutError,
     ToolContext,
     UnknownQuestionError,
     tool,
@@ -20,7 +21,7 @@ from m4trix_trio.runtime.run.run import LiveRun
 from m4trix_trio.runtime.run.waiting import Waiting
 from m4trix_trio.testing import explore
 from m4trix_trio.testing.disk import DiskAccess, new_disk
-from tests.kit import Answer, Ask, Done, Note, Start, Work, assert_nothing_left, collect, network_of, on
+from tests.kit import Answer, Ask, Done, Note, Start, Token, Work, assert_nothing_left, collect, network_of, on
 
 from .kit import Process, crash
 
@@ -370,3 +371,75 @@ async def test_a_run_that_has_waited_leaves_nothing_for_the_garbage_collector(au
             assert [each for each in gc.get_objects(0) if type(each) in (LiveRun, Waiting) and each._env is env] == []
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("why", ["its own timeout", "a transient trigger"])
+async def test_a_wait_that_a_rerun_could_not_resume_stays_in_memory(autojump_clock, why):
+    @on(Start)
+    async def timed(ctx):
+        if why == "a transient trigger":
+            return ctx.emit(Token())
+        with trio.move_on_after(HOUR):
+            await ask(ctx)
+        ctx.emit(Done(round(trio.current_time())))
+
+    @on(Token)
+    async def fleeting(ctx):
+        await ctx.sleep(HOUR)
+        ctx.emit(Done(round(trio.current_time())))
+
+    async with opened("recover", timed, fleeting) as plane:
+        run = await plane.start(Start())
+        await trio.sleep(HOUR / 2)
+        assert (plane.statistics().active_runs, await statuses(plane)) == (1, ["waiting"])
+        assert (await run.wait()).result(Done) == Done(HOUR)
+
+
+async def test_max_duration_adds_up_the_work_between_waits(autojump_clock, mode):
+    @on(Start)
+    async def worker(ctx):
+        for _ in range(3):
+            await ctx.step("work", trio.sleep, 4)
+            await ctx.sleep(HOUR)
+
+    async with opened(mode, worker, max_duration=10) as plane:
+        outcome = await (await plane.start(Start())).wait()
+        assert (outcome.kind, round(trio.current_time() - 2 * HOUR)) == ("max-duration", 10)
+
+
+@pytest.mark.parametrize("early", [-0.002, -0.001, 0, 0.001, 0.002, 0.003, 0.004])
+async def test_an_answer_that_meets_a_timeout_is_given_to_that_wait_or_the_next(autojump_clock, mode, early):
+    @on(Start)
+    async def patient(ctx):
+        question = ctx.ask(Ask(), Answer)
+        with suppress(ReplyTimeoutError):
+            await question.wait(timeout=max(HOUR - trio.current_time(), 0))
+        ctx.emit(Done((await question.wait()).payload.n))
+
+    async with opened(mode, patient, on_busy="queue") as plane:
+        run = await plane.start(Start())
+        await trio.sleep_until(HOUR - early)
+        await answer_all(plane)
+        assert ((await run.wait()).result(Done), round(trio.current_time())) == (Done(1), HOUR)
+
+
+def test_a_run_gives_up_its_turn_when_its_last_busy_task_ends_and_keeps_it_when_only_a_sleep_is_left(mode):
+    @on(Start)
+    async def mixed(ctx):
+        if ctx.payload.n:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(ask, ctx)
+                nursery.start_soon(ctx.sleep, HOUR)
+                nursery.start_soon(ctx.step, "work", trio.sleep, 10)
+        ctx.emit(Done(round(trio.current_time())))
+
+    async def scenario():
+        async with opened(mode, mixed, on_busy="queue") as plane:
+            await plane.start(Start(1), context_id="chat")
+            assert (await plane.execute(Start(), context_id="chat")).result(Done).n in (10, 11)
+            await trio.sleep(100)
+            await answer_all(plane)
+            await trio.sleep(1)
+            assert (await plane.execute(Start(), context_id="chat")).result(Done) == Done(HOUR)
+
+    explore(scenario, schedules=4)
