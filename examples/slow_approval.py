@@ -63,11 +63,11 @@ class RefundSettled(msgspec.Struct, frozen=True):
     paid: bool
 
 
-def send_mail(to: str, text: str) -> None:
+async def send_mail(to: str, text: str) -> None:
     print(f"Mail to {to}: {text}")
 
 
-def pay(order: str, amount: int, idempotency_key: str) -> None:
+async def pay(order: str, amount: int, idempotency_key: str) -> None:
     """A crash inside a step runs the step again. Give the key to your payment provider, so that it pays once."""
     print(f"Paid {amount} for order {order}.")
 

@@ -48,14 +48,19 @@ async def race(stream, first, second):
     assert (stream.events[1]["payload"]["n"], entries(stream.diary)) == (statuses[202], ["before", "after"])
 
 
-async def move(stream, first, second):
-    """The stream stays open on one server while its run is unloaded, and is answered on the other."""
-    async with stream.at(first):
-        await stream.until("ask")
-        await trio.sleep(0.3)
-        assert await answer(stream, second, 7) == 202
-        await stream.until("m4trix:")
-    assert (stream.names, entries(stream.diary)) == (["ask", "done", COMPLETED], ["before", "after"])
+async def move(http, diary, depth, first, second):
+    """The stream stays open on one server while the other loads its run. Either may, so this tries until that does."""
+    for attempt in range(1, 20):
+        stream = errand(http, diary.with_suffix(f".{attempt}"), depth=depth)
+        async with stream.at(first):
+            await stream.until("ask")
+            await trio.sleep(0.1 * attempt)
+            assert await answer(stream, second, 7) == 202
+            await stream.until("m4trix:")
+        assert (stream.names, entries(stream.diary)) == (["ask", "done", COMPLETED], ["before", "after"])
+        if f"after {second.pid} " in stream.diary.read_text():
+            return
+    pytest.fail("No run went on in the other server.")
 
 
 async def remind(stream, first, second):
@@ -66,22 +71,23 @@ async def remind(stream, first, second):
     assert (stream.names, entries(stream.diary)) == (["ask", "note", "done", COMPLETED], ["before", "remind", "after"])
 
 
-@pytest.mark.parametrize("has_redis", [False, True], ids=["alone", "redis"])
+@pytest.mark.parametrize(
+    ("db", "has_redis"),
+    [("sqlite", False), ("postgres", True), *[("sqlite", True), ("postgres", False)] * IS_THOROUGH],
+    indirect=["db"],
+)
 async def test_two_servers_share_runs_that_wait(db, has_redis, request, tmp_path):
-    if has_redis != db.startswith("postgres") and not IS_THOROUGH:
-        pytest.skip("Set M4TRIX_CASES for each store both with and without Redis.")
     joined = ["--redis", request.getfixturevalue("redis").url] if has_redis else []
     with servers(2, "--db", db, "--recover", "--unload-after", "0", *joined, app=APP) as both:
         async with client() as http, trio.open_nursery() as nursery:
             for n in range(40 if IS_THOROUGH else 3):
                 nursery.start_soon(race, errand(http, tmp_path / f"race{n}", depth=n % 2), *both)
-                nursery.start_soon(move, errand(http, tmp_path / f"move{n}", depth=n % 3), *both)
+                nursery.start_soon(move, http, tmp_path / f"move{n}", n % 3, *both)
                 nursery.start_soon(remind, errand(http, tmp_path / f"remind{n}", patience=0.5), *both)
-        writers = [{line.split()[1] for line in diary.read_text().splitlines()} for diary in tmp_path.glob("move*")]
-        assert {str(each.pid) for each in both} in writers, "No run went on in the other server."
         assert [len(each.log().splitlines()) for each in both] == [1, 1], [each.log() for each in both]
 
 
+@pytest.mark.parametrize("db", ["sqlite", *["postgres"] * IS_THOROUGH], indirect=True)
 async def test_a_kill_in_the_middle_of_steps_and_waits_repeats_no_finished_step(db, tmp_path):
     options = "--db", db, "--recover", "--lease", "2"
     async with client() as http:
