@@ -1,5 +1,7 @@
 """`GET /questions` and `POST /answer`, and that nothing else answers a question that has a role."""
 
+from contextlib import AsyncExitStack, asynccontextmanager
+
 import msgspec
 import pytest
 import trio
@@ -10,7 +12,7 @@ from m4trix_trio.transports import MemoryTransport
 from m4trix_trio.wiring.check import WARNING_CODES
 from tests.kit import Answer, Ask, Done, Note, on, open_db
 
-from .kit import Connection, by_header, eventually, exposed, served
+from .kit import Connection, by_header, eventually, served
 
 MIA = Principal("mia", {"roles": ["managers"]})
 
@@ -54,28 +56,25 @@ async def with_roles(request):
     return MIA if request.headers.get("authorization") == "mia" else await by_header(request)
 
 
-def desk(network=None, **options):
-    return exposed(network or asking(), Wish, auth=with_roles, inbound_events=[Answer, Note], **options)
+@asynccontextmanager
+async def desk(network=None, db=None, **options):
+    """A client, with the plane as `client.plane`. With `db`, the plane recovers."""
+    options |= {"auth": with_roles, "inbound_events": [Answer, Note]}
+    app = expose(network or asking(), channel="client", trigger_events=[Wish], **options)
+    stored = {"store": open_db(db), "recover": True} if db else {}
+    async with app.open(**stored) as plane, served(app) as client, AsyncExitStack() as client.cleanups:
+        client.plane = plane
+        yield client
 
 
 def user(name):
     return {"authorization": name}
 
 
-CONNECTIONS = []
-
-
-@pytest.fixture(autouse=True)
-async def close_connections():
-    yield
-    while CONNECTIONS:
-        await CONNECTIONS.pop().drop()
-
-
 async def wish(client, headers=None, **fields):
     """Start a run, and return its connection once it has asked. `id` is that of its first question."""
     connection = await Connection().open(client, msgspec.json.encode(fields), **headers or {})
-    CONNECTIONS.append(connection)
+    client.cleanups.push_async_callback(connection.drop)
     asked = next(frame for frame in await connection.until("event: note") if frame.get("event") == "ask")
     connection.id = msgspec.json.decode(asked["data"])["meta"]["correlationId"]
     return connection
@@ -166,8 +165,7 @@ async def test_both_routes_keep_the_rules_for_auth_origin_method_and_size():
 
 
 async def test_paging_misses_nothing_while_questions_are_answered(db):
-    app = expose(asking(), channel="client", trigger_events=[Wish], auth=with_roles)
-    async with app.open(store=open_db(db)), served(app) as client:
+    async with desk(db=db) as client:
         run, pages, after = await wish(client, of="managers", count=6), [], ""
         while after is not None:
             page = (await client.get("/questions", params={"limit": 2, "after": after}, headers=user("mia"))).json()
@@ -262,8 +260,8 @@ async def test_a_publish_from_another_plane_does_not_answer_a_question_that_has_
 
 async def test_expose_takes_unload_after(tmp_path):
     options = {"channel": "client", "trigger_events": [Wish]}
-    app = expose(asking(), unload_after=0, **options)
-    async with app.open(store=open_db(str(tmp_path / "db")), recover=True) as plane, served(app) as client:
+    async with desk(db=str(tmp_path / "db"), unload_after=0) as client:
+        plane = client.plane
         run = await wish(client)
         await eventually(lambda: not plane.statistics().active_runs)
         assert await answer(client, run.id, run.ids) == (202, None)
