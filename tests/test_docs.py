@@ -38,7 +38,7 @@ def test_a_pages_links_lead_somewhere(page):
 def test_each_guarantee_has_an_example_and_names_tests_that_exist():
     tests = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
     sections = re.split(r"^### G", (ROOT / "docs/semantics.md").read_text(encoding="utf-8"), flags=re.MULTILINE)[1:]
-    assert sorted(int(section.split()[0]) for section in sections) == list(range(1, 27))
+    assert sorted(int(section.split()[0]) for section in sections) == list(range(1, 29))
     for section in sections:
         named = re.findall(r"`(test_\w+)`", section)
         assert (bool(named), "```python" in section) == (True, True)

@@ -24,10 +24,8 @@ async def check(script, how, stops, undisturbed):
     where = f"with a {how} at {stops}"
     (end,) = [events[-1] for events in histories if events[0].name == "go"]
     failures = [events[-1].payload for events in histories if events[-1].name == "m4trix:run.failed"]
-    assert bool(play.verdict) == (end.payload.get("error", {}).get("kind") == "crash-loop"), (
-        f"G23: {end.payload}, {where}"
-    )
-    if play.verdict:
+    if b"crash-loop" in end.data:
+        assert play.verdict, f"G23: a crash loop with fewer than three deaths at work, {where}"
         return
     if failures:
         assert "vary" in str(script), f"G22: {failures}, {where}"
@@ -42,17 +40,22 @@ async def check(script, how, stops, undisturbed):
 
 def play(script, how, seed, choose_stops):
     async def scenario():
-        histories, half_calls = await Play(script, how).play([])
+        histories, half_calls = await Play(script).play([])
         assert {events[-1].name for events in histories} == {"m4trix:run.completed"}, histories
-        for stops in choose_stops(half_calls):
+        for stops in choose_stops(half_calls * (3 if how == "unload" else 2) // 2):  # loading takes calls too
             await check(script, how, stops, shape(histories))
 
     explore(scenario, seed=seed, max_steps=10**8)
 
 
 @cases(1 / 1200)
-@example(["job", "job", "usage", "fold", "history", "request", ("retried", ["emit", "random"]), "compact"], "crash", 0)
-@example([("race", [["work", "fold"], ["nap", "fold"], ["fold"]]), ("failing", []), "twins"], "deploy", 0)
+@example(
+    ["job", "job", "usage", "fold", "history", "request", ("retried", ["emit", "emit", "random"]), "compact"],
+    "crash",
+    0,
+)
+@example(["twins", "emit", ("race", [["work", "fold"], ["nap", "fold"], ["fold"]]), ("failing", [])], "deploy", 0)
+@example(["vary", "emit", "random", ("race", [["vary"], ["random"]])], "crash", 0)
 @example([("child", ["late"]), "sleep"], "unload", 0)
 @given(scripts(), HOWS, SEEDS)
 def test_a_run_stopped_at_any_store_call_ends_as_an_undisturbed_one(script, how, seed):

@@ -9,7 +9,7 @@ finishing anything new there.
   somewhere unknown, the new effect goes ahead after `PATIENCE_SECONDS` without progress.
 
 Tasks are given their outcomes in the order of the log, in the first attempt as in a rerun, so that an agent may act on
-which came first. If no task asks for the next one for `PATIENCE_SECONDS`, the scope's others go ahead without it.
+which came first. If no task asks for the next one for `PATIENCE_SECONDS`, the earliest that is asked for goes ahead.
 """
 
 import bisect
@@ -165,8 +165,8 @@ class InvocationEffects:
                 elif next(iter(ungiven), position) < position:
                     with trio.move_on_after(PATIENCE_SECONDS) as patience:
                         await entry[1].wait()
-                    if patience.cancelled_caught:
-                        ungiven.clear()
+                    while patience.cancelled_caught and next(iter(ungiven), position) < position:
+                        del ungiven[next(iter(ungiven))]
                 else:
                     quiet += 1
                     await trio.lowlevel.checkpoint()

@@ -179,7 +179,9 @@ class Play:
             store = Process(disk).store
             keys = await store.list_contexts(StoreKey.namespace_of(OWNER))
             histories = [(await store.read_context(key)).events for key in keys]
-            assert (self.faults, self.has_ended.is_set(), disk.unfinished()) == ([], True, 0), (self.faults, stops)
+            assert not self.faults, f"{self.faults[0]}, with a {self.how} at {stops}"
+            assert self.has_ended.is_set(), f"The run never ended, with a {self.how} at {stops}"
+            assert not disk.unfinished(), f"A claim is left, with a {self.how} at {stops}"
         for events in histories:
             assert check_history(events, network=self.network) == [], check_history(events, network=self.network)
             assert len({place_of(each.event_id) for each in events}) == len(events)
