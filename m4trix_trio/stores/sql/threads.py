@@ -179,6 +179,7 @@ class GilSharing(trio.abc.Instrument):
     def __init__(self) -> None:
         self._calls = 0
         self._due = 0.0
+        self._is_installed = False
 
     @classmethod
     def shared(cls) -> "GilSharing":
@@ -192,16 +193,20 @@ class GilSharing(trio.abc.Instrument):
         self._calls += 1
         if self._calls == 1:
             self._due = time.perf_counter() + TURN_SECONDS
+        if not self._is_installed:
+            self._is_installed = True
             trio.lowlevel.add_instrument(self)
         try:
             yield
         finally:
             self._calls -= 1
-            if not self._calls:
-                trio.lowlevel.remove_instrument(self)
 
     def before_io_wait(self, timeout: float) -> None:
-        if timeout or (now := time.perf_counter()) < self._due:
+        """It outstays the last call until the loop sleeps or its turn is over, since installing it again is slow."""
+        if not self._calls and (timeout or time.perf_counter() >= self._due):
+            self._is_installed = False
+            trio.lowlevel.remove_instrument(self)
+        if not self._calls or timeout or (now := time.perf_counter()) < self._due:
             return
         others = _others_seconds()
         while time.perf_counter() < now + TURN_SECONDS:
