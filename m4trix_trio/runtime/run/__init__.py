@@ -9,6 +9,7 @@ synchronous, so a run has one order of events whatever the schedule. The numbers
     environment   what a run is given: by its plane, and by its caller
     parts         what a run's parts are given in place of the run
     run           the nursery, the path of an event, and the run-end event
+    publishing    events that come from outside
     mailbox       an agent's queue, and the task that serves it
     invocation    what an agent's `Context` calls
     backpressure  publishers that wait for room in a mailbox

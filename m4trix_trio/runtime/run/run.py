@@ -36,7 +36,7 @@ from ...stores.run_info import RunSummary
 from ...stores.run_pages import read_run_page
 from ...wiring.routes import Route
 from ...wiring.setup import Binding
-from . import endings
+from . import endings, publishing
 from .backpressure import Line
 from .children import ancestors
 from .deadlocks import AgentNode
@@ -173,7 +173,7 @@ class LiveRun:
         else:
             if spec.caller is not None and self.claim is None:
                 note_run(env, spec, RunSummary("running", parent_id=spec.caller.run_id))
-            self._admit_from_outside(*start, spec.stamp(None, spec.depth, spec.cause))
+            publishing.admit_from_outside(self._parts, *start, spec.stamp(None, spec.depth, spec.cause))
         self._reach_milestone()
 
     def _start_task(self, function: Callable[[], Awaitable[None]], name: str) -> None:
@@ -237,14 +237,6 @@ class LiveRun:
                 self._env.waits.check(request.asker)
         return seq
 
-    def _admit_from_outside(self, route: Route, draft: Draft, stamp: Meta) -> int:
-        if not self.state.is_open:
-            raise self.state.stopped_error(self.spec.id)
-        seq = self._admit(route, draft, stamp, None)
-        if not self._idle.work:  # no agent listens to it, and still it restarts the idle timeout (G15)
-            self._idle.restart()
-        return seq
-
     def _on_stored(self, route: Route, envelope: Envelope[Any]) -> None:
         self._deliver_to_readers(route, envelope)
         for binding in route.listeners:
@@ -263,49 +255,17 @@ class LiveRun:
         mailbox = self._mailboxes[binding] = Mailbox(InvocationHost(binding, self._parts, hooks), self._parts)
         return mailbox
 
-    # Publishing from outside
+    # For handles, once it has started
 
-    async def publish(self, route: Route, draft: Draft, correlation_id: str | None) -> None:
-        """Return once the event is stored. Cancelled while it waits for room, it has published nothing (G6)."""
-        await trio.lowlevel.checkpoint_if_cancelled()
-        if self.state.phase is Phase.WAITING:
-            await self._parts.awake()
-        stamp = self.spec.stamp(correlation_id)
-        if route.durable and not self._line.has_room(route) and not self._line.may_pass(route, draft, stamp):
-            seq = await self._wait_for_room(route, draft, stamp)
-        else:
-            seq = self._admit_from_outside(route, draft, stamp)
-            await trio.lowlevel.cancel_shielded_checkpoint()
-        if self._writer is not None and not await self._writer.wait(seq) and not await self._left_with(seq):
-            raise self.state.stopped_error(self.spec.id) from self.state.error
+    def publish(self, route: Route, draft: Draft, correlation_id: str | None) -> Awaitable[None]:
+        if self.outcome is not None:
+            return publishing.refuse(self.state.stopped_error(self.spec.id))
+        return publishing.publish(self._parts, route, draft, correlation_id)
 
-    async def _left_with(self, seq: int) -> bool:
-        """Whether the run has left with this event stored after all, by a write whose answer was lost."""
-        spec = self.spec
-        if self.state.is_leaving and not self._env.runs.is_closing:
-            return (
-                await read_run_page(self._env.store, spec.key, spec.id, after=f"{spec.token}-{seq}", limit=1)
-                is not None
-            )
-        return False
-
-    async def request(self, route: Route, draft: Draft, expectation: Expectation) -> Envelope[Any]:
-        with self._replies.new_request(route, expectation, None) as request:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            if self.state.phase is Phase.WAITING:
-                await self._parts.awake()
-            stamp = self.spec.stamp(request.id)
-            if route.durable and not self._line.has_room(route) and not self._line.may_pass(route, draft, stamp):
-                await self._wait_for_room(route, draft, stamp)
-            else:
-                self._admit_from_outside(route, draft, stamp)
-            await request.wait()
-        return await request.reply()
-
-    async def _wait_for_room(self, route: Route, draft: Draft, stamp: Meta) -> int:
-        if self.readers.pacing is not None:
-            self.readers.pacing.wake_flushes()
-        return await self._line.wait(route, partial(self._admit_from_outside, route, draft, stamp), None)
+    def request(self, route: Route, draft: Draft, expectation: Expectation) -> Awaitable[Envelope[Any]]:
+        if self.outcome is not None:
+            return publishing.refuse(self.state.stopped_error(self.spec.id))
+        return publishing.request(self._parts, route, draft, expectation)
 
     @property
     def delivered(self) -> int:
