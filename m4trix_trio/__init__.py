@@ -43,6 +43,7 @@ from .core.errors import (
     NetworkWiringError,
     NoResultError,
     PlaneClosedError,
+    PublicError,
     QuestionClosedError,
     ReaderBusyError,
     ReplyTimeoutError,
@@ -78,11 +79,13 @@ from .core.errors import (
     WiringIssue,
 )
 from .core.events import event, event_name
+from .core.files import File
 from .core.hosting import explain_asyncio_error
 from .core.lifecycle import AgentError, ErrorInfo, RunCancelled, RunCompleted, RunFailed
 from .core.limits import LimitOptions, Limits
 from .core.outcome import Outcome
 from .core.principal import Principal
+from .core.schema import Schema
 from .core.secret import Secret
 from .core.usage import ModelUsage, Usage
 from .extras import needs_extra
@@ -144,6 +147,7 @@ __all__ = [
     "EventValidationError",
     "Feed",
     "FencedError",
+    "File",
     "Fold",
     "FoldCacheOptions",
     "FoldCompactionError",
@@ -170,6 +174,7 @@ __all__ = [
     "PlaneOptions",
     "PlaneStatistics",
     "Principal",
+    "PublicError",
     "Question",
     "QuestionClosedError",
     "QuestionInfo",
@@ -193,6 +198,7 @@ __all__ = [
     "RunOptions",
     "RunTimeoutError",
     "RunUnavailableError",
+    "Schema",
     "Secret",
     "Segment",
     "SegmentedFold",

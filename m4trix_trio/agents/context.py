@@ -22,7 +22,7 @@ from ..core.errors import (
     RunEndedError,
 )
 from ..core.events import find_spec, specs_by_name
-from ..core.limits import LimitOptions
+from ..core.limits import LimitOptions, Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
 from ..core.scheduling import ungrouped
@@ -78,6 +78,11 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
     def tools(self) -> Toolbox:
         """The tools that the agent declares."""
         return Toolbox(self, self._host)
+
+    @property
+    def limits(self) -> Limits:
+        """The limits of the run."""
+        return self._host.limits
 
     @property
     def attempt(self) -> int:
@@ -138,6 +143,17 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
             await waiting
             if host.closed:
                 await checkpoint_if_cancelled()
+
+    def emit_at_end(self, payload: Emits_contra) -> None:
+        """For cleanup in a run that was cancelled or has failed: store one more event, such as work cut short.
+
+        Readers get it before the run-end event, and it triggers nobody. In any other state of the run it is ignored.
+        """
+        self.live_host("emit_at_end").emit_at_end(*self._encode(payload))
+
+    def declares(self, event_type: type) -> bool:
+        """Whether this agent may emit events of this class."""
+        return event_type in self._host.outlets
 
     def emit_raw(self, event_type: type[Emits_contra], data: object) -> None:
         """Emit an event made from JSON text, JSON bytes or plain values, such as a model's output."""

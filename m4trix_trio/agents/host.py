@@ -10,6 +10,7 @@ from ..core.codec import Draft
 from ..core.envelope import Envelope, StoredEvent
 from ..core.errors import DivergedError, EmitValidationError
 from ..core.events import EventSpec, specs_by_name
+from ..core.limits import Limits
 from ..core.outcome import Outcome
 from ..core.principal import Principal
 from ..folds.compaction import FoldSource
@@ -79,6 +80,9 @@ class Host(FoldSource, Protocol):
     def principal(self) -> Principal | None: ...
 
     @property
+    def limits(self) -> Limits: ...
+
+    @property
     def resources(self) -> Resources: ...
 
     @property
@@ -136,6 +140,8 @@ class Host(FoldSource, Protocol):
 
     async def request(self, outlet: Any, draft: Draft, expectation: Expectation) -> Envelope[Any]:
         """Publish a request, and wait for the reply."""
+
+    def emit_at_end(self, outlet: Any, draft: Draft) -> None: ...
 
     def ignore_emit(self, event_type: object) -> None:
         """An emit came after the run's end."""

@@ -42,6 +42,7 @@ class SoloRun:
     trace = None
     attempt = 1
     peers = ()
+    limits = Limits()
     will_resume = False
 
     def __init__(
@@ -165,6 +166,9 @@ class SoloRun:
             f"{listed(expectation.specs.values())}{' and passes where=' if expectation.where else ''}.",
             expectation.timeout,
         )
+
+    def emit_at_end(self, spec: EventSpec, draft: Draft) -> None:
+        """There is no run to end."""
 
     def ignore_emit(self, event_type: object) -> None:
         """There is no run to end, so no emit is ignored."""

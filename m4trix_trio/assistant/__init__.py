@@ -1,9 +1,10 @@
-"""A ready tool-calling assistant, and the models that it can use. It is built from the public names alone."""
+"""Models in any agent, and a ready tool-calling assistant. It is built from the public names alone."""
 
 from .anthropic import AnthropicModel
 from .conversation import ModelTurn, UserTurn, conversation
-from .events import Answer, Prompt, Token, ToolCall, ToolCalls, ToolReply, ToolsDone
-from .model import Model, ModelError, ModelRequest, ModelResponse
+from .events import Answer, ModelEvents, Prompt, Reasoning, Token, ToolCall, ToolCalls, ToolReply, ToolsDone
+from .loop import generate
+from .model import Model, ModelError, ModelRequest, ModelResponse, OutputTool, RefusalError
 from .network import assistant_network
 from .openai import OpenAIModel
 from .scripted import ScriptedModel, ScriptError
@@ -13,11 +14,15 @@ __all__ = [
     "AnthropicModel",
     "Model",
     "ModelError",
+    "ModelEvents",
     "ModelRequest",
     "ModelResponse",
     "ModelTurn",
     "OpenAIModel",
+    "OutputTool",
     "Prompt",
+    "Reasoning",
+    "RefusalError",
     "ScriptError",
     "ScriptedModel",
     "Token",
@@ -28,4 +33,5 @@ __all__ = [
     "UserTurn",
     "assistant_network",
     "conversation",
+    "generate",
 ]

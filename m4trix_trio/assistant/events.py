@@ -4,14 +4,15 @@ from typing import Annotated, Any
 
 import msgspec
 
-from m4trix_trio import event
+from m4trix_trio import File, event
 
 
 @event("prompt")
-class Prompt(msgspec.Struct, frozen=True):
+class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the user says. It starts a run."""
 
     text: Annotated[str, msgspec.Meta(pattern=r"\S")]
+    files: tuple[File, ...] = ()
 
 
 @event("token", transient=True)
@@ -36,22 +37,37 @@ class ToolCall(msgspec.Struct, frozen=True):
             return {}
 
 
+class Reasoning(msgspec.Struct, frozen=True):
+    """What a model that thinks must be sent back with its calls, in a form that only its adapter reads."""
+
+    data: str
+    #: A digest of the request that it came from. Once that has changed, it is no longer sent.
+    prefix: str
+
+
 @event("tool-calls")
-class ToolCalls(msgspec.Struct, frozen=True):
+class ToolCalls(msgspec.Struct, frozen=True, omit_defaults=True):
     """A model step that asks for tools, with whatever it said first."""
 
     text: str
     calls: tuple[ToolCall, ...]
+    #: The number of the model call in its `generate`, from 1. Older sessions have 0.
+    step: int = 0
+    reasoning: Reasoning | None = None
+    #: It is of a `generate` with its own prompt, and no part of the conversation.
+    aside: bool = False
 
 
 @event("tool-reply")
-class ToolReply(msgspec.Struct, frozen=True):
-    """The result of the call at `index` in the step that triggered it. A model's own ids may repeat."""
+class ToolReply(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The result of the call at `index` in the last step of its invocation. A model's own ids may repeat."""
 
     index: int
     name: str
     ok: bool
     text: str
+    files: tuple[File, ...] = ()
+    aside: bool = False
 
 
 @event("tools-done")
@@ -61,7 +77,11 @@ class ToolsDone(msgspec.Struct, frozen=True):
 
 @event("answer")
 class Answer(msgspec.Struct, frozen=True):
-    """The model's last word, which ends the run. It is `truncated` if the model ran out of output tokens."""
+    """The model's last word, which ends the run. It is `truncated` if it was cut off, or the run was."""
 
     text: str
     truncated: bool = False
+
+
+#: What `generate` emits, if the agent or the tool declares it.
+ModelEvents = Token | ToolCalls | ToolReply | ToolsDone

@@ -129,6 +129,10 @@ class ResourceError(M4trixError, LookupError):
     """No resource, or more than one, has the type that an agent asked for."""
 
 
+class PublicError(M4trixError):
+    """A base for errors whose text clients may see. If an agent raises one, its run's end has that text."""
+
+
 class AgentFailedError(M4trixError):
     """Stands for the text that an agent gave to `ctx.fail`."""
 

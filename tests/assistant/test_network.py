@@ -78,15 +78,15 @@ async def test_fifty_model_calls_fit_the_run_limits_and_there_is_no_fifty_first(
 
 
 async def test_past_its_budget_the_older_turns_are_summarized(autojump_clock, store):
-    model = Puppet("a" * 400, "The gist.", "b", "c")
-    async with assistant_network(model, token_budget=100, store=store).run() as plane:
+    model = Puppet("a" * 2600, "The gist.", "b", "c")
+    async with assistant_network(model, token_budget=1000, store=store).run() as plane:
         await plane.execute(Prompt("one"), context_id="chat")
-        async with plane.stream(Prompt("two"), context_id="chat") as events:
+        async with plane.stream(Prompt("two" * 500), context_id="chat") as events:
             assert [each.payload.text for each in await collect(events) if each.name == "token"] == ["b"]
         await plane.execute(Prompt("three"), context_id="chat")
         assert sum(map(is_fold_checkpoint, (await plane.history("chat").context()).events)) == 1
-    assert model.requests[1].turns == [UserTurn("User: one\n\nAssistant: " + "a" * 400)]
-    assert [turn.text[-9:] for turn in model.requests[3].turns] == ["The gist.", "two", "b", "three"]
+    assert model.requests[1].turns == [UserTurn("User: one\n\nAssistant: " + "a" * 2600)]
+    assert [turn.text.replace("two", "")[-11:] for turn in model.requests[3].turns] == ["The gist.\n\n", "b", "three"]
 
 
 async def test_a_blank_prompt_and_a_spent_script_are_clear_errors():

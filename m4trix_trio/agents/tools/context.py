@@ -12,10 +12,11 @@ from typing_extensions import TypeForm, TypeVar
 
 from ...core.envelope import Envelope
 from ...core.errors import EmitValidationError, InvocationError
-from ...core.limits import LimitOptions
+from ...core.limits import LimitOptions, Limits
 from ...core.outcome import Outcome
 from ...core.principal import Principal
 from ...core.usage import UsageReport
+from ...folds.fold import Fold
 from ..host import REPLY_TIMEOUT, Host
 from ..question import Question
 from ..scopes import Scope
@@ -24,6 +25,7 @@ from ..steps import RetryOptions
 if TYPE_CHECKING:
     from ..context import Context
     from .tool import Tool
+    from .toolbox import Toolbox
 
 T = TypeVar("T")
 Emits_contra = TypeVar("Emits_contra", contravariant=True, default=Never)
@@ -51,6 +53,11 @@ class Attempt:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._host, name)
+
+    @property
+    def in_use(self) -> set[str]:
+        """The names of this tool, and of those that it was called from."""
+        return {self._tool.name, *getattr(self._host, "in_use", ())}
 
     @property
     def active(self) -> object:
@@ -107,6 +114,34 @@ class ToolContext(Generic[Emits_contra]):
     def will_resume(self) -> bool:
         """For a `finally`: whether the call is being cancelled only to be made again."""
         return self._context.will_resume
+
+    @property
+    def limits(self) -> Limits:
+        """The limits of the run."""
+        return self._context.limits
+
+    @property
+    def tools(self) -> Toolbox:
+        """The agent's other tools, for an async tool that calls a model itself."""
+        tools = self._context.tools
+        return tools.only(each for each in tools if each.name not in self._attempt.in_use)
+
+    def declares(self, event_type: type) -> bool:
+        """Whether this tool may emit events of this class."""
+        return self._context.declares(event_type)
+
+    def read(self, fold: Fold[T]) -> Awaitable[T]:
+        """`Context.read`. Await it in an async tool; in a plain one it blocks the thread."""
+        state: Awaitable[T] = self._wait(partial(self._context.read, fold))
+        return state
+
+    def compact(self, fold: Fold[Any], /, *function: Any, **policy: Any) -> Any:
+        """`Context.compact`, likewise."""
+        return self._wait(partial(self._context.compact, fold, *function, **policy))
+
+    def emit_at_end(self, payload: Emits_contra) -> None:
+        """`Context.emit_at_end`."""
+        self._in_trio(partial(self._context.emit_at_end, payload))
 
     def resource(self, resource_type: TypeForm[T]) -> T:
         """Return the live object of this type that the plane was given."""

@@ -7,7 +7,7 @@ that a tool produced by mistake: the caller and the log get those.
 from __future__ import annotations
 
 import copy
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from ...core import checks
 from ...core.codec import Draft, canonical_json, to_json
 from ...core.envelope import new_id
 from ...core.errors import (
+    ArgumentError,
     EventValidationError,
     InvocationError,
     Issue,
@@ -30,6 +31,7 @@ from ...core.errors import (
     ToolOutputError,
     ToolTimeoutError,
 )
+from ...core.files import File
 from ...folds.copying import copied
 from ...observe.tracer import TracedToolCall
 from ..host import Host
@@ -54,21 +56,32 @@ class ToolResult:
     value: Any = None
     #: Why it failed, which is not for the model either.
     error: ToolCallError | None = None
+    #: The images and other files in the result, which go to the model beside the text.
+    files: tuple[File, ...] = ()
 
 
 class Toolbox:
     """The tools of one invocation. Iterating gives each `Tool`."""
 
-    def __init__(self, caller: Context[Any, Any, Any], host: Host) -> None:
+    def __init__(self, caller: Context[Any, Any, Any], host: Host, tools: Mapping[str, Tool] | None = None) -> None:
         self._caller = caller
         self._host = host
-        self._tools = host.agent.tools
+        self._tools = host.agent.tools if tools is None else tools
 
     def __iter__(self) -> Iterator[Tool]:
         return iter(self._tools.values())
 
     def __len__(self) -> int:
         return len(self._tools)
+
+    def only(self, tools: Iterable[Tool | str]) -> Toolbox:
+        """Some of these tools, each given as itself or by its name."""
+        names = [
+            each.name if isinstance(each, Tool) else each for each in ([tools] if isinstance(tools, str) else tools)
+        ]
+        if unknown := [name for name in names if name not in self._tools]:
+            raise ArgumentError(f"{self._host.speaker} has no tool {unknown[0]!r}. Add it to the agent's tools=.")
+        return Toolbox(self._caller, self._host, {name: self._tools[name] for name in names})
 
     def to_openai(self) -> list[dict[str, Any]]:
         """The `tools` of a request to OpenAI's chat completions."""

@@ -16,6 +16,7 @@ from ...core.errors import (
     DuplicateRunError,
     EmitValidationError,
     LimitName,
+    PublicError,
     RunAbandonedError,
     RunEndedError,
     RunHandedOverError,
@@ -88,7 +89,11 @@ def abandoned() -> Ending:
 
 
 def public_info(error: Exception) -> ErrorInfo:
-    """An agent's exception without its text, which may hold anything."""
+    """An agent's exception without its text, which may hold anything, unless its class says that it is public."""
+    while isinstance(error, ExceptionGroup) and error.subgroup(PublicError) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    if isinstance(error, PublicError):
+        return ErrorInfo(type(error).__name__, checks.encodable(str(error)))
     if not isinstance(error, EmitValidationError):
         return ErrorInfo(type(error).__name__, "An agent failed with an unexpected error.")
     problem = f"is not valid at {', '.join(map(public_path, error.issues))}" if error.issues else "is not declared"

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, cast
 
+import msgspec
 import trio
 from trio.lowlevel import Task
 
@@ -23,6 +24,7 @@ from ...core.errors import DivergedError, EmitValidationError, ReplyTimeoutError
 from ...core.events import EventSpec
 from ...core.hosting import explain_asyncio_error
 from ...core.lifecycle import AgentError
+from ...core.limits import Limits
 from ...core.principal import Principal
 from ...core.scheduling import Pacer
 from ...core.usage import Usage, read_report
@@ -325,6 +327,13 @@ class InvocationHost:
         elif self._invalid_emit is None:
             self._invalid_emit = error
 
+    def emit_at_end(self, route: Route, draft: Draft) -> None:
+        state = self._parts.state
+        has_room = state.events < state.limits.max_events
+        if state.phase is Phase.ENDING and state.ending is not None and not state.ending.completes and has_room:
+            stamp = self._new_stamp(self._trigger.stamp.correlation_id)
+            self._admit(route, draft, msgspec.structs.replace(stamp, depth=stamp.depth + 1), self.binding)
+
     def ignore_emit(self, event_type: object) -> None:
         route = self.tool_outlets.get(event_type) if isinstance(event_type, type) else None
         if route is not None and route.durable:
@@ -480,6 +489,10 @@ class InvocationHost:
     @property
     def principal(self) -> Principal | None:
         return self._parts.spec.principal
+
+    @property
+    def limits(self) -> Limits:
+        return self._parts.spec.limits
 
     @property
     def resources(self) -> Resources:

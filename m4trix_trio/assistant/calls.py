@@ -1,0 +1,122 @@
+"""One call of a model, as a step: its text is streamed, its usage is counted, and a rerun does not pay for it again."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import msgspec
+
+from m4trix_trio import Context, Toolbox, ToolContext
+
+from .budget import alternating, fitted, prefixes, tokens_of_text, with_valid_reasoning
+from .conversation import Turn
+from .events import Reasoning, Token, ToolCall
+from .model import Model, ModelError, ModelRequest, OutputTool, RefusalError
+
+AnyContext = Context[Any, Any, Any] | ToolContext[Any]
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """A `ModelError` as a step stores it, so that a rerun raises the same."""
+
+    message: str
+    is_refusal: bool
+
+    @classmethod
+    def of(cls, error: ModelError) -> "Failure":
+        return cls(valid(str(error)), isinstance(error, RefusalError))
+
+    def error(self) -> ModelError:
+        return (RefusalError if self.is_refusal else ModelError)(self.message)
+
+
+class Said(msgspec.Struct, frozen=True, omit_defaults=True):
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    truncated: bool = False
+    reasoning: Reasoning | None = None
+    failure: Failure | None = None
+
+
+@attrs.define
+class Caller:
+    """Calls a model with the same instructions and tools, on turns that grow."""
+
+    ctx: AnyContext
+    model: Model
+    system: str
+    budget: int
+    tools: Toolbox | None = None
+    outputs: Sequence[OutputTool] = ()
+    allows_text: bool = True
+    streams: bool = False
+    #: The text of the call in progress.
+    pieces: list[str] = attrs.Factory(list)
+    _setting: str = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        described = [(each.name, each.description, each.input_schema) for each in self.tools or ()]
+        self._setting = self.system + msgspec.json.encode([described, self.outputs]).decode()
+
+    @property
+    def room(self) -> int:
+        """The tokens that the budget leaves for the turns. That is at least half, however many tools there are."""
+        return max(self.budget - tokens_of_text(self._setting), self.budget // 2)
+
+    async def call(self, name: str, turns: Sequence[Turn], prompt: int) -> Said:
+        """The turn at the index `prompt` is the one being answered."""
+        errors: list[ModelError] = []
+
+        async def ask() -> Said:
+            try:
+                return await self._ask(
+                    with_valid_reasoning(self._setting, alternating(fitted(turns, prompt, self.room)))
+                )
+            except ModelError as error:
+                errors.append(error)
+                return Said(failure=Failure.of(error))
+
+        said: Said = await self.ctx.step(name, ask)
+        self.pieces.clear()
+        if said.failure is not None:
+            raise errors[0] if errors else said.failure.error()
+        return said
+
+    async def _ask(self, turns: list[Turn]) -> Said:
+        ctx, pieces, unpriced = self.ctx, self.pieces, list[str]()
+
+        def on_text(piece: str) -> None:
+            pieces.append(piece)
+            if self.streams and piece:
+                ctx.emit(Token(valid(piece)))
+
+        def on_usage(**report: Any) -> None:
+            ctx.report_usage(**report)
+            if report.get("cost_usd") is None:
+                unpriced.append(report.get("model") or "that answered")
+
+        request = ModelRequest(
+            system=self.system,
+            turns=turns,
+            tools=self.tools or None,
+            outputs=self.outputs,
+            allows_text=self.allows_text,
+            on_text=on_text,
+            on_usage=on_usage,
+        )
+        response = await self.model.respond(request)
+        if unpriced and ctx.limits.max_cost_usd < math.inf:
+            raise ModelError(
+                f"The run has max_cost_usd, and the model {unpriced[0]} has no known price. Give it price=."
+            )
+        calls = tuple(ToolCall(*map(valid, msgspec.structs.astuple(call))) for call in response.calls)
+        reasoning = None
+        if response.reasoning and calls:
+            reasoning = Reasoning(valid(response.reasoning), list(prefixes(self._setting, turns))[-1])
+        return Said(valid("".join(pieces)), calls, response.truncated, reasoning)
+
+
+def valid(text: str) -> str:
+    """A server may split a surrogate pair between two pieces. Join the halves, and replace any left alone."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
