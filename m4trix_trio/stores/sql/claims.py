@@ -106,11 +106,12 @@ class SqlLedger:
         return standing
 
     async def cancellations(self, plane: str) -> list[tuple[StoreKey, str, str, str]]:
+        # Only `claims_cancelled` has this order. Given `owner = ?`, PostgreSQL may read all of `claims_by_owner`.
         query = (
             "SELECT namespace, context_id, run_id, token, cancel FROM claims CROSS JOIN contexts"
-            " WHERE owner = ? AND cancel IS NOT NULL AND contexts.id = claims.context"
+            " WHERE owner BETWEEN ? AND ? AND cancel IS NOT NULL AND contexts.id = claims.context ORDER BY owner"
         )
-        rows = await self._threads.read(lambda db: db.execute(query, plane))
+        rows = await self._threads.read(lambda db: db.in_index_order(query, plane, plane))
         return [(StoreKey(*key), run_id, token, reason) for *key, run_id, token, reason in rows]
 
     # Questions
@@ -139,7 +140,8 @@ class SqlLedger:
         return found[0][-1] if found else None
 
     async def answers(self, plane: str) -> list[tuple[StoreKey, str, str, Answer]]:
-        return await self._threads.read(lambda db: questions.pending_answers(db, "owner = ?", plane))
+        is_ours = "owner || '' = ?"  # which no index serves, so the search begins with the few answered questions
+        return await self._threads.read(lambda db: questions.pending_answers(db, is_ours, plane))
 
     # Reading the past
 
