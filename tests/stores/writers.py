@@ -9,6 +9,7 @@ import time
 
 import trio
 
+import m4trix_trio.runtime.recovery.ownership  # noqa: F401  A plane imports it, and a forked child has no time to.
 from m4trix_trio import RunFailedError
 from m4trix_trio.stores import open_sqlite_store
 from tests.kit import Bag, Done, Note, Start, finisher, network_of, on
