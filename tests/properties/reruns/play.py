@@ -31,7 +31,7 @@ from .scripts import Agents, Answer, Done, Go
 QUIET = logging.getLogger("recovery property")
 QUIET.disabled = True
 OWNER, MANAGER = Principal("ada"), Principal("max", {"roles": ["managers"]})
-#: A rerun may be held up for this long by its probation, or by its own limiter.
+#: A rerun may be held up for this long by its probation. Its own limiter may keep it from a sleep for any time.
 SLACK = 8
 #: No script takes this long.
 PATIENCE = 1500
@@ -68,6 +68,7 @@ class Play:
         self.effects, self.scope_of, self.questions = effect_model.Effects(), {}, {}
         self.verdict, self.seen_deaths, self.deaths, self.decided = None, 0, None, False
         self.has_ended = trio.Event()
+        self.slack = PATIENCE if "limited" in str(script) else SLACK
 
         def wire(net):
             for each in Agents(script, self).all:
@@ -146,7 +147,10 @@ class Play:
             return
         self.check(f"G22: a {effect.kind} ends once", self.effects.end(id, effect.state))
         if (effect.kind, effect.state) in (("sleep", "succeeded"), ("wait", "failed")):
-            self.check("G27: on time", self.effects.is_on_time(id, effect.at + 0.002, self.process.began, SLACK))
+            self.check(
+                f"G27: a {effect.kind} ends on time, not at {effect.at}",
+                self.effects.is_on_time(id, effect.at + 0.002, self.process.began, self.slack),
+            )
 
     def run_stored(self, work):
         self.check("G23: one owner", self.record.accepts(work.entry.claim[1]))
