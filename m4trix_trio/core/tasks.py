@@ -10,6 +10,14 @@ def start_order(task: Task) -> int:
     return task._counter
 
 
+def lineage(task: Task) -> list[Task]:
+    """The task, its parent, and so on."""
+    tasks = [task]
+    while (nursery := tasks[-1].parent_nursery) is not None:
+        tasks.append(nursery.parent_task)
+    return tasks
+
+
 def is_held_up(task: Task, waits: Callable[[Task], int | None]) -> bool:
     """Whether a task and all that it has started are in known waits, or only waiting for each other to exit.
 

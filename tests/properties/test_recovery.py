@@ -63,6 +63,11 @@ def test_a_run_stopped_at_any_store_call_ends_as_an_undisturbed_one(script, how,
 
 
 @cases(1 / 80)
+@example(
+    [("race", [[("race", [[], []])], [("race", [["vary", "emit"], []]), ("limited", [["tick"], ["fold", "nap"]])]])],
+    "deploy",
+    113,
+)
 @given(scripts() | scripts("vary", "vary"), HOWS, SEEDS)
 def test_only_an_agent_that_varies_outside_a_step_fails_after_restarts_and_then_as_diverged(script, how, seed):
     def stops(half_calls):

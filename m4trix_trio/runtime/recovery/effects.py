@@ -6,7 +6,8 @@ finishing anything new there.
 - If the scope has one task, its effects have one order. Anything but the next stored effect is a contradiction.
 - If it has several, a new effect waits until the others have repeated the rest. If they cannot, or if the scope returns
   first, that is a contradiction. But the agent's own lock may be keeping them back, so while any task of the scope is
-  somewhere unknown, the new effect goes ahead after `PATIENCE_SECONDS` without progress.
+  somewhere unknown, the new effect goes ahead after `PATIENCE_SECONDS` without progress. New emits are held back
+  even then, until a request, a wait for an answer or a read depends on them.
 
 Tasks are given their outcomes in the order of the log, in the first attempt as in a rerun, so that an agent may act on
 which came first. If no task asks for the next one for `PATIENCE_SECONDS`, the earliest that is asked for goes ahead.
@@ -24,7 +25,7 @@ from trio.lowlevel import Task
 from ...agents.scopes import Effect, Normalize, Outcome, Past, Scope, State
 from ...core.errors import DivergedError
 from ...core.scheduling import Alarm
-from ...core.tasks import is_held_up
+from ...core.tasks import is_held_up, lineage
 from . import records
 from .journal import Note
 from .past import OPTIONAL, Rerun, ScopePast, StoredEffect, describe
@@ -35,6 +36,8 @@ PATIENCE_SECONDS = 1.0
 QUIET_TURNS = 6
 #: The store must have these soon, since a deadline is in them.
 _TIMED = ("sleep", "wait", "request")
+#: These cannot go ahead of an emit that is held back.
+_AFTER_EMITS = ("request", "wait", "read")
 
 
 class Recorder(NamedTuple):
@@ -54,18 +57,27 @@ class _Replay:
 
     def __init__(self, past: ScopePast) -> None:
         self.past = past
-        #: Set once new effects may go ahead.
+        #: Set once new effects may go ahead. While it is only stuck, those that publish nothing may.
         self.is_over = trio.Event()
-        self.held: list[Callable[[], object]] = []
+        self.is_stuck = False
+        #: What is held back, each with the task that did it and that task's ancestors.
+        self.held: list[tuple[list[Task], Callable[[], object]]] = []
         #: The tasks that can repeat nothing more until something new finishes, with their nurseries before that.
         self.blocked: dict[Task, int] = {}
         if not past.unrepeated:
             self.is_over.set()
 
+    def must_end_for(self, effect: Effect) -> bool:
+        """A read need not see the emits of a task that runs beside its own."""
+        if effect.kind != "read":
+            return effect.kind == "request" or (effect.kind == "wait" and bool(self.held))
+        own = lineage(effect.scope.waiting_task)
+        return any(theirs[0] in own or own[0] in theirs for theirs, _ in self.held)
+
     def finish(self) -> None:
         self.is_over.set()
         held, self.held = self.held, []
-        for act in held:
+        for _, act in held:
             act()
 
 
@@ -114,28 +126,42 @@ class InvocationEffects:
         return None if replay is None or replay.is_over.is_set() else replay
 
     async def before_doing(self, effect: Effect) -> None:
-        if (replay := self._unfinished_replay(scope := effect.scope)) is None:
+        scope = effect.scope
+        if effect.kind in _AFTER_EMITS and effect.past is None:
+            self._release_ancestors(scope)
+        if (replay := self._unfinished_replay(scope)) is None:
             return
         if effect.past is not None and effect.past.cancellations:  # more may follow once it is cancelled again
             return
         task = scope.waiting_task
         replay.blocked[task] = len(task.child_nurseries)
         while effect.past is None and not replay.is_over.is_set() and not scope.is_sequential:
+            if replay.is_stuck and not replay.must_end_for(effect):
+                return
             left = len(replay.past.unrepeated)
             with trio.move_on_after(PATIENCE_SECONDS):
                 await replay.is_over.wait()
             if left == len(replay.past.unrepeated) and not replay.is_over.is_set():
                 if effect.kind not in OPTIONAL and is_held_up(scope.task, replay.blocked.get):
                     raise self._not_repeated(replay)
+                replay.is_stuck = True
+                if replay.must_end_for(effect):
+                    replay.finish()
+
+    def _release_ancestors(self, scope: Scope) -> None:
+        """What a new step publishes or reads must come after the emits that were held back before it began."""
+        for each in () if scope.parent is None or not self._replays else scope.parent.and_ancestors():
+            if (replay := self._unfinished_replay(each)) is not None and replay.is_stuck and replay.held:
                 replay.finish()
 
     def when_sure(self, scope: Scope, act: Callable[[], object]) -> None:
         if (replay := self._unfinished_replay(scope)) is None:
+            self._release_ancestors(scope)
             act()
         elif scope.is_sequential:
             raise self._not_repeated(replay)
         else:
-            replay.held.append(act)
+            replay.held.append((lineage(scope.waiting_task), act))
 
     def close_scope(self, scope: Scope, has_returned: bool) -> None:
         replay = None if self._is_lenient else self._replays.pop(scope.id, None)
