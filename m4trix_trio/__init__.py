@@ -97,7 +97,7 @@ from .folds.fold import ContextFold, Fold
 from .folds.segments import Segment, SegmentedFold, SegmentedState
 from .folds.views import ContextView, ViewResult
 from .observe.metrics import Metric
-from .observe.tracer import TracedInvocation, TracedRun, TracedToolCall, Tracer
+from .observe.tracer import TracedInvocation, TracedModelCall, TracedRun, TracedToolCall, Tracer
 from .runtime.bridge import Bridge
 from .runtime.handles.feed import Feed, WireEvent
 from .runtime.handles.run import EventStream, Run
@@ -225,6 +225,7 @@ __all__ = [
     "ToolTimeoutError",
     "Toolbox",
     "TracedInvocation",
+    "TracedModelCall",
     "TracedRun",
     "TracedToolCall",
     "Tracer",

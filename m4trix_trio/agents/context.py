@@ -1,6 +1,7 @@
 """What an invocation has, and what it can do."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
 from typing import Any, Generic, Never, NoReturn, TypeVarTuple, Unpack, cast, overload
 
@@ -31,6 +32,7 @@ from ..folds import compaction
 from ..folds.compaction import Compaction, Summarize
 from ..folds.fold import Fold
 from ..folds.views import ContextView, Strategy
+from ..observe.tracer import TracedModelCall
 from ..stores import History
 from .host import REPLY_TIMEOUT, Expectation, Host
 from .question import Question
@@ -309,6 +311,16 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
             )
         model = report.pop("model", None)
         self.live_host("report_usage").report_usage(report, model)
+
+    def trace_model_call(
+        self, model: str | None = None, provider: str | None = None
+    ) -> AbstractContextManager[TracedModelCall | None]:
+        """Tell tracers that the `with` block calls a model. Usage that is reported in the block is that call's.
+
+        It gives None if no tracer listens. Use it inside the call's step, so that a rerun makes no span.
+        """
+        host = self.live_host("trace_model_call")
+        return nullcontext() if host.trace is None else host.trace.model_call(host.agent.id, model, provider)
 
     async def execute(
         self, payload: object, *, context_id: str | None = None, **limits: Unpack[LimitOptions]

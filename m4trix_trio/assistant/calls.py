@@ -13,6 +13,7 @@ from .budget import alternating, fitted, prefixes, tokens_of_text, with_valid_re
 from .conversation import Turn
 from .events import Reasoning, Token, ToolCall
 from .model import Model, ModelError, ModelRequest, OutputTool, RefusalError
+from .tracing import describe_request, describe_response
 
 AnyContext = Context[Any, Any, Any] | ToolContext[Any]
 
@@ -105,7 +106,13 @@ class Caller:
             on_text=on_text,
             on_usage=on_usage,
         )
-        response = await self.model.respond(request)
+        name, provider = getattr(self.model, "name", None), getattr(self.model, "provider", None)
+        with ctx.trace_model_call(name, provider) as traced:
+            if traced is not None:
+                describe_request(traced, request)
+            response = await self.model.respond(request)
+            if traced is not None:
+                describe_response(traced, "".join(pieces), response)
         if unpriced and ctx.limits.max_cost_usd < math.inf:
             raise ModelError(
                 f"The run has max_cost_usd, and the model {unpriced[0]} has no known price. Give it price=."

@@ -25,6 +25,7 @@ from .exchange import Exchange
 from .origins import Origins
 from .refusals import Refusal, refusal_for
 from .signals import after_stop_signal, on_stop_signal
+from .tracing import in_clients_trace
 
 Auth = Callable[[Request], Awaitable[Principal | None]]
 Resources = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]]
@@ -134,7 +135,7 @@ class ExposedNetwork:
     async def _serve(self, scope: Scope, receive: Receive, send: Send, stop: trio.CancelScope | None = None) -> None:
         exchange = Exchange(scope, receive, send, self.network.max_event_bytes)
         try:
-            with stop or nullcontext():
+            with stop or nullcontext(), in_clients_trace(exchange.request.headers):
                 return await self._handle(exchange)
             if not exchange.begun:
                 raise Refusal(503, "shutting_down", {"retry-after": "1"})

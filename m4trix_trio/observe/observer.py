@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,11 +14,14 @@ from ..core.outcome import Outcome
 from ..core.usage import ModelUsage
 from .log import Log
 from .metrics import CANCEL_REASONS, METRICS, Metric
-from .tracer import TracedInvocation, TracedRun, TracedToolCall, Tracer
+from .tracer import TracedInvocation, TracedModelCall, TracedRun, TracedToolCall, Tracer
 
-Step = TypeVar("Step", TracedInvocation, TracedToolCall)
+Step = TypeVar("Step", TracedInvocation, TracedToolCall, TracedModelCall)
 
 HOOKS = tuple(name for name in vars(Tracer) if name.startswith("on_"))
+
+#: The call that a report of usage belongs to. Calls in parallel tasks each have their own.
+_model_call: ContextVar[TracedModelCall | None] = ContextVar("model_call", default=None)
 
 
 class Observer:
@@ -79,15 +83,33 @@ class RunTrace:
 
     def usage(self, agent_id: str, report: ModelUsage, model: str | None) -> None:
         self._usage = report if self._usage is None else self._usage.plus(report)
+        if (call := _model_call.get()) is not None and call.run is self.run:
+            call.usage = report if call.usage is None else call.usage.plus(report)
+            call.response_model = model or call.response_model
         self._observer.call("on_usage", self.run, agent_id, report, model)
 
     def invocation(self, agent_id: str, trigger: Envelope[Any]) -> AbstractContextManager[TracedInvocation]:
         step = TracedInvocation(run=self.run, agent_id=agent_id, trigger=trigger.name, trigger_meta=trigger.meta)
         return self._step(step, "on_invocation_start", "on_invocation_end")
 
-    def tool_call(self, agent_id: str, tool: str, call_id: str) -> AbstractContextManager[TracedToolCall]:
-        step = TracedToolCall(run=self.run, agent_id=agent_id, tool=tool, id=call_id)
+    def tool_call(
+        self, agent_id: str, tool: str, call_id: str, arguments: str | None = None
+    ) -> AbstractContextManager[TracedToolCall]:
+        step = TracedToolCall(run=self.run, agent_id=agent_id, tool=tool, id=call_id, arguments=arguments)
         return self._step(step, "on_tool_start", "on_tool_end")
+
+    @contextmanager
+    def model_call(self, agent_id: str, model: str | None, provider: str | None) -> Iterator[TracedModelCall | None]:
+        if not self._observer.hooks["on_model_start"] and not self._observer.hooks["on_model_end"]:
+            yield None
+            return
+        call = TracedModelCall(run=self.run, agent_id=agent_id, model=model, provider=provider)
+        token = _model_call.set(call)
+        try:
+            with self._step(call, "on_model_start", "on_model_end"):
+                yield call
+        finally:
+            _model_call.reset(token)
 
     def timed(self, append: Callable[[StoredEvent], None]) -> Callable[[StoredEvent], None]:
         def timed_append(event: StoredEvent) -> None:

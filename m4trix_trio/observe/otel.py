@@ -1,13 +1,14 @@
 """OpenTelemetry spans and metrics. Needs the `otel` extra."""
 
 import hashlib
+import json
 from typing import Any
 
 from ..core.envelope import StoredEvent
 from ..core.outcome import Outcome
 from ..extras import needs_extra
 from .metrics import METRICS, Metric
-from .tracer import TracedInvocation, TracedRun, TracedToolCall, Tracer
+from .tracer import TracedInvocation, TracedModelCall, TracedRun, TracedToolCall, Tracer
 
 with needs_extra("otel"):
     from opentelemetry import context, metrics, trace
@@ -18,10 +19,11 @@ _SCOPE = "m4trix_trio"
 
 
 class OpenTelemetryTracer(Tracer):
-    """A span for each run, under its caller's; one for each invocation under that; and one for each tool call.
+    """A span for each run, under its caller's; one for each invocation under that; and one for each tool or model call.
 
     A span that an agent or a tool opens nests under theirs. An error gives its class, and never its text.
-    With `record_payloads`, each event is added to its run's span, payload and all.
+    The spans of calls follow the GenAI conventions. With `record_payloads`, they have their messages, arguments and
+    results, and each event is added to its run's span, payload and all.
     """
 
     def __init__(self, provider: trace.TracerProvider | None = None, *, record_payloads: bool = False) -> None:
@@ -61,24 +63,77 @@ class OpenTelemetryTracer(Tracer):
         self._enter(invocation, self._tracer.start_span(f"agent {invocation.agent_id}", parent, attributes=attributes))
 
     def on_invocation_end(self, invocation: TracedInvocation) -> None:
-        self._leave(invocation)
+        self._leave(invocation, {})
 
     def on_tool_start(self, call: TracedToolCall) -> None:
-        attributes = {"m4trix.tool.name": call.tool, "m4trix.tool.call_id": call.id}
-        self._enter(call, self._tracer.start_span(f"tool {call.tool}", attributes=attributes))
+        attributes = _operation("execute_tool", call) | {
+            "gen_ai.tool.name": call.tool,
+            "gen_ai.tool.call.id": call.id,
+            "gen_ai.tool.type": "function",
+            "m4trix.tool.name": call.tool,
+            "m4trix.tool.call_id": call.id,
+        }
+        self._enter(call, self._tracer.start_span(f"execute_tool {call.tool}", attributes=attributes))
 
     def on_tool_end(self, call: TracedToolCall) -> None:
-        self._steps[call][0].set_attribute("m4trix.tool.attempts", call.attempts)
-        self._leave(call)
+        attributes: dict[str, Any] = {"m4trix.tool.attempts": call.attempts}
+        if self._record_payloads:
+            attributes |= {"gen_ai.tool.call.arguments": call.arguments, "gen_ai.tool.call.result": call.result}
+        self._leave(call, attributes)
+
+    def on_model_start(self, call: TracedModelCall) -> None:
+        attributes = _operation("chat", call) | {"gen_ai.provider.name": call.provider or "unknown"}
+        if call.model:
+            attributes["gen_ai.request.model"] = call.model
+        name = f"chat {call.model}" if call.model else "chat"
+        self._enter(call, self._tracer.start_span(name, kind=trace.SpanKind.CLIENT, attributes=attributes))
+
+    def on_model_end(self, call: TracedModelCall) -> None:
+        attributes: dict[str, Any] = {
+            "gen_ai.response.model": call.response_model,
+            "gen_ai.response.finish_reasons": [call.finish_reason] if call.finish_reason else None,
+        }
+        if (usage := call.usage) is not None:
+            attributes |= {
+                "gen_ai.usage.input_tokens": usage.input_tokens,
+                "gen_ai.usage.output_tokens": usage.output_tokens,
+                "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens or None,
+                "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens or None,
+                "m4trix.cost_usd": usage.cost_usd or None,
+            }
+        try:
+            if self._record_payloads:
+                attributes |= _content(call)
+        finally:  # the span must end even if its caller gave content that is not JSON
+            self._leave(call, attributes)
 
     def _enter(self, step: object, span: trace.Span) -> None:
         self._steps[step] = span, context.attach(trace.set_span_in_context(span))
 
-    def _leave(self, step: TracedInvocation | TracedToolCall) -> None:
+    def _leave(self, step: TracedInvocation | TracedToolCall | TracedModelCall, attributes: dict[str, Any]) -> None:
         span, token = self._steps.pop(step)
         context.detach(token)
+        span.set_attributes({name: value for name, value in attributes.items() if value is not None})
         span.set_attribute("m4trix.status", step.status)
         _end(span, type(step.error).__name__ if step.status == "error" else None)
+
+
+def _operation(name: str, call: TracedToolCall | TracedModelCall) -> dict[str, str]:
+    attributes = {"gen_ai.operation.name": name, "gen_ai.agent.name": call.agent_id}
+    if call.run.principal_id is not None:  # whoever has an anonymous context's id has the conversation
+        attributes["gen_ai.conversation.id"] = call.run.context_id
+    return attributes
+
+
+def _content(call: TracedModelCall) -> dict[str, str]:
+    """As JSON text, since a span's attribute cannot be nested."""
+    answer = {"role": "assistant", "parts": call.output, "finish_reason": call.finish_reason or "stop"}
+    content = {
+        "gen_ai.system_instructions": call.system and [{"type": "text", "content": call.system}],
+        "gen_ai.input.messages": call.messages,
+        "gen_ai.output.messages": call.output and [answer],
+    }
+    return {name: json.dumps(value) for name, value in content.items() if value}
 
 
 def _end(span: trace.Span, error_type: str | None) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 import trio
@@ -58,12 +58,34 @@ class TracedToolCall(_Step):
     tool: str
     id: str
     attempts: int = 0
+    #: As JSON, with secrets redacted. None if they were refused.
+    arguments: str | None = None
+    #: Set for the end hook, if the call succeeded: the text for a model.
+    result: str | None = None
+
+
+@attrs.define(eq=False, kw_only=True)
+class TracedModelCall(_Step):
+    """A call of a model. Whoever makes it may set `system`, `messages`, `output` and `finish_reason`."""
+
+    model: str | None
+    provider: str | None
+    #: The sum of what `report_usage` was given during the call, and the model that it named.
+    usage: ModelUsage | None = None
+    response_model: str | None = None
+    system: str = ""
+    #: What the model was sent, in the form of OpenTelemetry's `gen_ai.input.messages`.
+    messages: list[dict[str, Any]] = attrs.Factory(list)
+    #: The parts of its answer, in the same form as the `parts` of a message.
+    output: list[dict[str, Any]] = attrs.Factory(list)
+    #: Such as "stop", "length" or "tool_call".
+    finish_reason: str | None = None
 
 
 class Tracer:
     """Subclass it, and override the hooks that you need. They must not block. One that raises harms no run.
 
-    The start and end hooks of an invocation or a tool call run in the task that does it, so they can set and reset
+    The start and end hooks of an invocation or a call run in the task that does it, so they can set and reset
     context variables. `on_run_start` sees those of the run's caller.
     """
 
@@ -87,6 +109,12 @@ class Tracer:
 
     def on_tool_end(self, call: TracedToolCall) -> None:
         """The call has succeeded, failed for good or been cancelled."""
+
+    def on_model_start(self, call: TracedModelCall) -> None:
+        """An agent or a tool calls a model."""
+
+    def on_model_end(self, call: TracedModelCall) -> None:
+        """The model has answered, or the call has failed or been cancelled."""
 
     def on_usage(self, run: TracedRun, agent_id: str, usage: ModelUsage, model: str | None) -> None:
         """An agent or a tool of this run has reported usage."""

@@ -7,9 +7,6 @@ import pytest
 import trio
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from m4trix_trio import AgentNetwork, ArgumentError, ContextFold, Principal, Secret, ToolContext, Tracer, event, tool
 from m4trix_trio.observe.metrics import METRICS
@@ -21,8 +18,9 @@ from tests.kit import Bag, Done, Note, Start, Token, WaitingStore, Work, finishe
 
 @tool
 async def think(ctx: ToolContext) -> None:
-    await trio.sleep(2)
-    ctx.report_usage(input_tokens=4, output_tokens=3, cost_usd=0.5, model="m")
+    with ctx.trace_model_call("m"):
+        await trio.sleep(2)
+        ctx.report_usage(input_tokens=4, output_tokens=3, cost_usd=0.5, model="m")
 
 
 @on(Start, tools=[think])
@@ -91,8 +89,9 @@ async def test_the_hooks_come_in_order_and_a_failing_one_harms_no_run(autojump_c
         for _ in range(2):
             calls.clear()
             assert (await plane.execute(Start())).status == "completed"
-    assert calls[:6] == ["run_start", "event", "invocation_start", "tool_start", "usage", "tool_end"]
-    assert (sorted(calls[6:8]), calls[8:]) == (["event", "invocation_end"], ["event", "run_end"])
+    assert calls[:4] == ["run_start", "event", "invocation_start", "tool_start"]
+    assert calls[4:8] == ["model_start", "usage", "model_end", "tool_end"]
+    assert (sorted(calls[8:10]), calls[10:]) == (["event", "invocation_end"], ["event", "run_end"])
     assert len(caplog.records) == len(HOOKS) + 1
 
 
@@ -137,14 +136,6 @@ def test_a_hook_that_could_not_work_is_refused(options):
         network_of(**options)
 
 
-@pytest.fixture
-def spans():
-    exporter, provider = InMemorySpanExporter(), TracerProvider()
-    provider.add_span_processor(SimpleSpanProcessor(exporter))
-    exporter.provider = provider
-    return exporter
-
-
 async def test_spans_nest_with_the_users_own_and_hold_nothing_private(spans, store):
     own = spans.provider.get_tracer("user")
 
@@ -183,7 +174,7 @@ async def test_spans_nest_with_the_users_own_and_hold_nothing_private(spans, sto
     assert {
         path(span) for span in by_id.values() if not any(other.parent == span.context for other in by_id.values())
     } == {
-        f"{inside} > tool threaded > in tool",
+        f"{inside} > execute_tool threaded > in tool",
         f"{inside} > run note! > agent second!",
         "request > run start > agent second",
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Generic, Never, Unpack
@@ -17,6 +18,7 @@ from ...core.outcome import Outcome
 from ...core.principal import Principal
 from ...core.usage import UsageReport
 from ...folds.fold import Fold
+from ...observe.tracer import TracedModelCall
 from ..host import REPLY_TIMEOUT, Host
 from ..question import Question
 from ..scopes import Scope
@@ -208,6 +210,12 @@ class ToolContext(Generic[Emits_contra]):
     def report_usage(self, **report: Unpack[UsageReport]) -> None:
         """Add a model call to the run's usage."""
         self._in_trio(partial(self._context.report_usage, **report))
+
+    def trace_model_call(
+        self, model: str | None = None, provider: str | None = None
+    ) -> AbstractContextManager[TracedModelCall | None]:
+        """`Context.trace_model_call`. In a plain tool, the tracers' hooks for it run in the tool's thread."""
+        return self._in_trio(partial(self._context.trace_model_call, model, provider))
 
     def _wait(self, call: Callable[[], Awaitable[object]]) -> Any:
         if get_ident() == self._thread:

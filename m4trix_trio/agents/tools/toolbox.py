@@ -132,7 +132,8 @@ class Toolbox:
         if (stored := await effect.stored_outcome()) is not None:
             return self._as_before(tool, stored)
         call_id = call_id or effect.key
-        with host.trace.tool_call(host.agent.id, tool.name, call_id) if host.trace else nullcontext() as traced:
+        span = host.trace and host.trace.tool_call(host.agent.id, tool.name, call_id, _arguments_in(input))
+        with span or nullcontext() as traced:
             try:
                 value, data, copier = await self._run(
                     tool, effect, partial(self._attempt, tool, given, call_id, traced)
@@ -141,11 +142,14 @@ class Toolbox:
                 failure = type(error).__name__, checks.encodable(str(error)), checks.encodable(error.text), error.issues
                 await store_outcome(effect, False, to_json(failure))
                 raise
+            result = _result(value, data)
+            if traced is not None:
+                traced.result = result.text
         if tool.output.kept_a_secret(copier):  # which is never stored, so a rerun calls the tool again
             effect.end("cancelled")
         else:
             await store_outcome(effect, True, data)
-        return _result(value, data)
+        return result
 
     def _input(self, tool: Tool, given: object, call_id: str | None) -> bytes:
         arguments = self._arguments(tool, given)
@@ -230,6 +234,10 @@ class _Call(msgspec.Struct):
 
     id: str | None
     arguments: msgspec.Raw
+
+
+def _arguments_in(call: bytes) -> str:
+    return bytes(msgspec.json.decode(call, type=_Call).arguments).decode()
 
 
 def _written(arguments: object) -> bytes:
