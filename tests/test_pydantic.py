@@ -176,8 +176,9 @@ def test_a_tools_schema_has_the_models_aliases_constraints_and_descriptions():
     assert schema["required"] == ["pet", "who", "twice"]
     assert properties["days"] == {"type": "integer", "exclusiveMinimum": 0, "description": "How long", "default": 1}
     assert properties["limit"] == {"type": "integer", "maximum": 9, "default": 5}
-    assert properties["pet"]["discriminator"]["mapping"] == {"cat": "#/$defs/Cat", "dog": "#/$defs/Dog"}
-    assert schema["$defs"]["Camel"]["required"] == ["firstName"]
+    assert [each["properties"]["kind"]["enum"] for each in properties["pet"]["anyOf"]] == [["cat"], ["dog"]]
+    assert all("kind" in each["required"] for each in properties["pet"]["anyOf"])
+    assert properties["who"]["required"] == ["firstName"]
 
 
 def test_a_schema_covers_models_and_structs_that_hold_each_other_or_share_a_name():
@@ -187,12 +188,12 @@ def test_a_schema_covers_models_and_structs_that_hold_each_other_or_share_a_name
     def draw(point: Point, mixed: Mixed, tree: Tree, page: Page[Item], other: other_item, c: Checked, s: Search): ...
 
     def follow(node):
-        return draw.input_schema["$defs"][node["$ref"].removeprefix("#/$defs/")]
+        return draw.input_schema["$defs"][node["$ref"].removeprefix("#/$defs/")] if "$ref" in node else node
 
     properties = draw.input_schema["properties"]
     point, mixed = follow(properties["point"]), follow(properties["mixed"])
-    assert follow(mixed["properties"]["points"]["items"]) == point
-    assert follow(point["properties"]["owner"]["anyOf"][0]) == mixed
+    assert follow(mixed["properties"]["points"]["items"])["title"] == point["title"] == "Point"
+    assert follow(point["properties"]["owner"]["anyOf"][0])["title"] == mixed["title"] == "Mixed"
     assert follow(follow(properties["tree"])["properties"]["children"]["items"])["title"] == "Tree"
     assert follow(follow(properties["page"])["properties"]["items"]["items"])["required"] == ["n"]
     assert follow(properties["other"])["required"] == ["text"]

@@ -49,13 +49,13 @@ def add_other_issues(error: EventValidationError, declared: Any, data: object) -
     """Extend `error.issues` with the other faults of `data`, which is JSON or plain values."""
     found = {(issue.path, issue.message): issue for issue in error.issues}
     with suppress(Exception):  # the data may not be JSON at all, and a type may be one that cannot be taken apart
-        json = _as_json(data)
+        json = as_json(data)
         for issue in islice(_Search(len(json)).inside(declared, json, "$"), MAX_ISSUES):
             found.setdefault((issue.path, issue.message), issue)
     error.issues = list(found.values())[:MAX_ISSUES]
 
 
-def _as_json(data: object) -> bytes:
+def as_json(data: object) -> bytes:
     if isinstance(data, str | bytes | bytearray | memoryview):
         return data.encode() if isinstance(data, str) else bytes(data)
     if msgspec.json.decode(json := msgspec.json.encode(data)) != data:

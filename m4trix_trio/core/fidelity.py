@@ -18,6 +18,7 @@ from typing import Any, Literal
 import msgspec
 
 from .errors import EventValidationError, Issue
+from .files import File
 from .models import EXTRA, adapter_of, is_model, is_pydantic_class, is_pydantic_secret
 from .records import field_names, map_parts, set_field
 from .secret import Secret
@@ -193,6 +194,8 @@ def _with_fixed_offsets(value: Any) -> Any:
 
 
 def _is_form_of(value: object, form: object) -> bool:
+    if type(value) is File and type(form) is dict:
+        return bool(form == msgspec.to_builtins(value))
     return type(form) is not type(value) and isinstance(value, _FAITHFUL) and isinstance(form, _SCALARS)
 
 

@@ -33,7 +33,7 @@ async def test_a_function_describes_itself_to_each_provider():
     }
     assert (schema["type"], schema["required"], schema["additionalProperties"]) == ("object", ["to"], False)
     assert schema["properties"]["stops"] == {"description": "How many", "type": "integer", "minimum": 0, "default": 0}
-    assert (schema["properties"]["to"], sorted(schema["$defs"])) == ({"$ref": "#/$defs/Place"}, ["Place", "Unit"])
+    assert (schema["properties"]["to"]["required"], "$defs" in schema) == (["name"], False)
 
 
 async def test_what_a_partial_has_bound_is_not_the_models_to_see_or_change():
@@ -93,7 +93,7 @@ async def test_the_tools_of_a_real_mcp_server_become_ours(tmp_path):
     with (tmp_path / "errors").open("w") as errors:
         async with mcp.stdio_client(server, errors) as streams, mcp.ClientSession(*streams) as session:
             await session.initialize()
-            (described,), results = await using(await mcp_tools(session, prefix="calc_"), script)
+            (described, *_), results = await using(await mcp_tools(session, prefix="calc_"), script)
     assert (described["description"], described["input_schema"]["required"]) == ("Divide a by b.", ["a", "b"])
     assert [result.ok for result in results] == [True, False, False, False]
     assert (results[0].text, "b must not be zero" in results[1].text, "integer" in results[2].text) == (

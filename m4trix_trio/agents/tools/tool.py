@@ -16,9 +16,9 @@ from ...core.aliases import DEFINE_THE_NAME
 from ...core.codec import Codec
 from ...core.errors import ToolDefinitionError
 from ...core.events import EventSpec, own_spec
-from ...core.json_schema import json_schema
 from ...core.models import is_pydantic_class, is_pydantic_note
 from ...core.principal import Principal
+from ...core.schema import Parameters, Schema
 from ..annotations import Events, agreed_emits, innermost, name_of, resolve, signature_of, specified
 from ..resources import ResourceOptions
 from ..steps import Retries, RetryOptions, is_async
@@ -38,7 +38,7 @@ class Tool(Retries):
     #: Takes a `ToolContext` and the checked arguments. Unless `is_async`, it runs in a worker thread.
     call: Callable[[ToolContext[Any], Any], Any]
     is_async: bool
-    input: Codec
+    input: Schema[Any]
     output: Codec
     emits: Mapping[type, EventSpec] = attrs.Factory(dict)
     replies: frozenset[type] = frozenset()
@@ -141,8 +141,7 @@ def tool(
                 if signature.return_annotation is signature.empty
                 else resolve(signature.return_annotation, function)
             )
-            input_schema = _schema(arguments)
-            input_codec, output_codec = Codec(arguments, "arguments"), Codec(returned, "result", secrets="keep")
+            schema, output_codec = Parameters(arguments), Codec(returned, "result", secrets="keep")
             if opaque := output_codec.shape.opaque:
                 raise TypeError(f"it returns {opaque[0].__name__}")
         except NameError as error:
@@ -153,10 +152,10 @@ def tool(
         return Tool(
             name=own_name if name is None else name,
             description=inspect.getdoc(innermost(function)) or "",
-            input_schema=input_schema,
+            input_schema=schema.json_schema,
             call=call,
             is_async=is_async(function),
-            input=input_codec,
+            input=schema,
             output=output_codec,
             emits={cls: own_spec(cls) for cls in told + answers},
             replies=frozenset(answers),
@@ -191,11 +190,3 @@ def _field(parameter: inspect.Parameter, hint: Any) -> tuple[str, Any, Any]:
     if isinstance(default, list | dict | set) or type(default).__hash__ is None or is_pydantic_class(type(default)):
         return parameter.name, hint, msgspec.field(default_factory=lambda: copy.deepcopy(default))
     return parameter.name, hint, msgspec.NODEFAULT if default is parameter.empty else default
-
-
-def _schema(arguments: type) -> dict[str, Any]:
-    """msgspec refers to the root from `$defs`, and providers want it in place."""
-    schema, definitions = json_schema(arguments)
-    root: dict[str, Any] = definitions.pop(schema["$ref"].rpartition("/")[2])
-    del root["title"]
-    return root | {"$defs": definitions} if definitions else root

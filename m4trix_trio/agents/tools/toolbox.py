@@ -31,7 +31,7 @@ from ...core.errors import (
     ToolOutputError,
     ToolTimeoutError,
 )
-from ...core.files import File
+from ...core.files import File, text_and_files
 from ...folds.copying import copied
 from ...observe.tracer import TracedToolCall
 from ..host import Host
@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     from ..context import Context
 
 _ERRORS = {each.__name__: each for each in (ToolExecutionError, ToolOutputError, ToolTimeoutError)}
+#: Room for the other fields of the event that takes a result to a model.
+_REPLY_BYTES = 200
 
 
 @attrs.frozen
@@ -171,7 +173,9 @@ class Toolbox:
         except FailedForGood as failure:
             raise _failure(tool, failure) from failure.error
         try:
-            return tool.output.encode(returned, self._host.max_event_bytes)
+            draft = tool.output.encode(returned, self._host.max_event_bytes)
+            _check_room_for_files(draft[1], self._host.max_event_bytes)
+            return draft
         except EventValidationError as error:
             text = f'The tool "{tool.name}" gave a result that is not valid. Trying again will not help.'
             raise ToolOutputError(f"{text} {error}", tool.name, text, error.issues) from error
@@ -189,17 +193,7 @@ class Toolbox:
         try:
             return tool.input.parse(copied(given), self._host.max_event_bytes)
         except EventValidationError as error:
-            issue, cause = error.issues[0], error.__cause__
-            # msgspec wraps a validator's ValueError or TypeError, and lets any other exception through.
-            raised = cause.__cause__ if isinstance(cause, msgspec.MsgspecError) else cause
-            text = (
-                f'The arguments for "{tool.name}" are not valid at {issue.path}: '
-                f"{raised if isinstance(raised, ToolError) else issue.public_message}. "
-                f"Call it again with JSON that fits this schema: {to_json(tool.input_schema).decode()}"
-            )
-            message = f'The arguments for "{tool.name}" are not valid at {issue}.'
-            expected = raised is None or isinstance(raised, ValueError | TypeError | ToolError)
-            raise ToolInputError(message, tool.name, text, error.issues, expected=expected) from error
+            raise _refusal(tool, error) from error
 
     async def _attempt(
         self, tool: Tool, given: object, call_id: str, traced: TracedToolCall | None, scope: Scope
@@ -249,7 +243,34 @@ def _written(arguments: object) -> bytes:
 
 
 def _result(value: object, data: bytes) -> ToolResult:
-    return ToolResult(True, value if isinstance(value, str) else data.decode(), value)
+    text, files = (value, ()) if isinstance(value, str) else text_and_files(data)
+    return ToolResult(True, text, value, files=files)
+
+
+def _check_room_for_files(data: bytes, max_bytes: float) -> None:
+    """The text and the files go to a model in one event, in which the text's quotes are escaped."""
+    if 2 * len(data) + _REPLY_BYTES <= max_bytes:
+        return
+    text, files = text_and_files(data)
+    if files and (size := len(to_json((text, files))) + _REPLY_BYTES) > max_bytes:
+        problem = f"with its files it takes {size:,} bytes, over max_event_bytes={max_bytes:,}"
+        raise EventValidationError(f"The result is too large: {problem}.", issues=[Issue("$", problem)])
+
+
+def _refusal(tool: Tool, error: EventValidationError) -> ToolInputError:
+    # msgspec wraps a validator's ValueError or TypeError, and lets any other exception through.
+    cause = error.__cause__
+    raised = cause.__cause__ if isinstance(cause, msgspec.MsgspecError) else cause
+    public = str(raised) if isinstance(raised, ToolError) else None
+    # An exception that came through has no path, until the search for the other issues finds it again.
+    located = {issue.message for issue in error.issues if issue.private and issue.path != "$"}
+    issues = [issue for issue in error.issues if issue.path != "$" or issue.message not in located]
+    told = (f"{each.path}: {public if each.message == public else each.public_message}" for each in issues)
+    start = f'The arguments for "{tool.name}" are not valid at '
+    schema = to_json(tool.input_schema).decode()
+    text = f"{start}{'; at '.join(told)}. Call it again with JSON that fits this schema: {schema}"
+    expected = raised is None or isinstance(raised, ValueError | TypeError | ToolError)
+    return ToolInputError(f"{start}{'; at '.join(map(str, issues))}.", tool.name, text, issues, expected=expected)
 
 
 def _failure(tool: Tool, failure: FailedForGood) -> ToolCallError:
