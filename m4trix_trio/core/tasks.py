@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from trio.lowlevel import Task
+from trio.lowlevel import ParkingLot, Task
 
 
 def start_order(task: Task) -> int:
@@ -16,6 +16,16 @@ def lineage(task: Task) -> list[Task]:
     while (nursery := tasks[-1].parent_nursery) is not None:
         tasks.append(nursery.parent_task)
     return tasks
+
+
+def waits_for_a_lock(task: Task, waits: Callable[[Task], int | None]) -> bool:
+    """Whether it or a task that it has started, outside any known wait, is in line for a lock, semaphore or limiter."""
+    pending = [task]
+    while pending:
+        if (depth := waits(each := pending.pop())) is None and isinstance(each.custom_sleep_data, ParkingLot):
+            return True
+        pending += [child for nursery in each.child_nurseries[:depth] for child in nursery.child_tasks]
+    return False
 
 
 def is_held_up(task: Task, waits: Callable[[Task], int | None]) -> bool:

@@ -161,3 +161,31 @@ async def test_without_recovery_a_run_asks_in_memory_and_gives_up_its_turn(autoj
         await plane.answer((await listed(plane))[0].id, Answer(3))
         assert ((await run.wait()).result(Done), await listed(plane)) == (Done(3), [])
         assert_nothing_left(plane)
+
+
+@pytest.mark.parametrize("sibling", ["asks", "sleeps", "pays"])
+async def test_a_parallel_call_whose_arguments_have_changed_is_not_made(autojump_clock, disk, sibling):
+    paid = []
+
+    @tool
+    async def pay(cents: int) -> None:
+        """Pay."""
+        paid.append(cents)
+
+    @on(Start, tools=[pay])
+    async def clerk(ctx):
+        async def beside():
+            if sibling == "asks":
+                await ctx.ask(Ask(), Answer).wait(timeout=3)
+            if sibling == "pays":
+                await ctx.tools.execute(pay, {"cents": ctx.attempt})
+            await trio.sleep(5)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ctx.tools.execute, pay, {"cents": 10 * ctx.attempt})
+            nursery.start_soon(beside)
+        await hang_once(ctx)
+        ctx.complete()
+
+    outcome, _ = await recovered(disk, network := named(clerk), await crash(disk, network, Start()))
+    assert (outcome.status, sorted(paid)) == ("failed", [1, 10] if sibling == "pays" else [10])

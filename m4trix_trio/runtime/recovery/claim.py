@@ -148,7 +148,7 @@ class ClaimLog:
         self._write_soon()
 
     def note_usage(self, usage: Usage, *, is_own: bool) -> None:
-        self.note(Spent(usage, is_own), is_urgent=self.can_recover)
+        self.note(Spent(usage, is_own))
 
     def note_waiting(self, due: float, time_left: float, holds_turn: bool) -> None:
         seconds = records.wall_clock() + due - self._owner.env.clock()

@@ -5,9 +5,10 @@ finishing anything new there.
 
 - If the scope has one task, its effects have one order. Anything but the next stored effect is a contradiction.
 - If it has several, a new effect waits until the others have repeated the rest. If they cannot, or if the scope returns
-  first, that is a contradiction. But the agent's own lock may be keeping them back, so while any task of the scope is
-  somewhere unknown, the new effect goes ahead after `PATIENCE_SECONDS` without progress. New emits are held back
-  even then, until a request, a wait for an answer or a read depends on them.
+  first, that is a contradiction.
+- But the agent's own lock may be keeping them back, held by the task that waits. So if a task is waiting for a lock,
+  and nothing is repeated for `PATIENCE_SECONDS`, new effects go ahead. New emits are held back even then, until a
+  request, a wait for an answer or a read depends on them.
 
 Tasks are given their outcomes in the order of the log, in the first attempt as in a rerun, so that an agent may act on
 which came first. If no task asks for the next one for `PATIENCE_SECONDS`, the earliest that is asked for goes ahead.
@@ -25,13 +26,15 @@ from trio.lowlevel import Task
 from ...agents.scopes import Effect, Normalize, Outcome, Past, Scope, State
 from ...core.errors import DivergedError
 from ...core.scheduling import Alarm
-from ...core.tasks import is_held_up, lineage
+from ...core.tasks import is_held_up, lineage, waits_for_a_lock
 from . import records
 from .journal import Note
 from .past import OPTIONAL, Rerun, ScopePast, StoredEffect, describe
 from .records import EffectRecord
 
 PATIENCE_SECONDS = 1.0
+#: A task that is busy outside any effect is given this long to come to what is stored.
+MOST_PATIENCE_SECONDS = 600.0
 #: An outcome is given once no earlier one has been asked for in this many turns of the scheduler.
 QUIET_TURNS = 6
 #: The store must have these soon, since a deadline is in them.
@@ -135,18 +138,24 @@ class InvocationEffects:
             return
         task = scope.waiting_task
         replay.blocked[task] = len(task.child_nurseries)
+        stalled = 0.0
         while effect.past is None and not replay.is_over.is_set() and not scope.is_sequential:
             if replay.is_stuck and not replay.must_end_for(effect):
                 return
             left = len(replay.past.unrepeated)
             with trio.move_on_after(PATIENCE_SECONDS):
                 await replay.is_over.wait()
-            if left == len(replay.past.unrepeated) and not replay.is_over.is_set():
-                if effect.kind not in OPTIONAL and is_held_up(scope.task, replay.blocked.get):
-                    raise self._not_repeated(replay)
+            stalled = stalled + PATIENCE_SECONDS if left == len(replay.past.unrepeated) else 0
+            if not stalled or replay.is_over.is_set():
+                continue
+            if waits_for_a_lock(scope.task, replay.blocked.get):
                 replay.is_stuck = True
                 if replay.must_end_for(effect):
                     replay.finish()
+            elif stalled >= MOST_PATIENCE_SECONDS or is_held_up(scope.task, replay.blocked.get):
+                if effect.kind in OPTIONAL:
+                    return
+                raise self._not_repeated(replay)
 
     def _release_ancestors(self, scope: Scope) -> None:
         """What a new step publishes or reads must come after the emits that were held back before it began."""
@@ -155,11 +164,12 @@ class InvocationEffects:
                 replay.finish()
 
     def when_sure(self, scope: Scope, act: Callable[[], object]) -> None:
-        if (replay := self._unfinished_replay(scope)) is None:
+        replay = None if self._is_lenient else self._replays.get(scope.id)
+        if replay is not None and replay.past.unrepeated and scope.is_sequential:
+            raise self._not_repeated(replay)
+        if replay is None or replay.is_over.is_set():
             self._release_ancestors(scope)
             act()
-        elif scope.is_sequential:
-            raise self._not_repeated(replay)
         else:
             replay.held.append((lineage(scope.waiting_task), act))
 

@@ -25,6 +25,8 @@ OPENING_SECONDS = 0.5
 POLLS_IN_LINE = 4
 #: A closing plane lets its agents work for at most this long while it waits for each of two answers of the store.
 HAND_OVER_SECONDS = 2.0
+#: This many runs are stopped in no time, so none of them need go on working while the plane lets go of it.
+FEW_RUNS = 1000
 
 
 class Ownership:
@@ -209,7 +211,7 @@ class Ownership:
         if self._owner.has_handed_over or not runs:
             return
         self._owner.note_hand_over()
-        busy = {log.family for run, log in runs.items() if not run.can_leave_at_once}
+        busy = {log.family for run, log in runs.items() if len(runs) <= FEW_RUNS or not run.can_leave_at_once}
         others = [run for run in self._table.live_runs() if run not in runs or runs[run].family in busy]
         self._table.stop(self._table.waiting_runs() + others, reason)
         with trio.move_on_after(HAND_OVER_SECONDS):

@@ -130,7 +130,7 @@ def find_questions(db: Connection, ids: Sequence[str]) -> dict[str, tuple[Stored
 
 
 def store_answers(db: Connection, answers: Sequence[Answer]) -> list[bool]:
-    """Return whether each was accepted. A run that is ending accepts none."""
+    """Return whether each was accepted. A run that is ending, or will be abandoned, accepts none."""
     accepted = {nonce for (nonce,) in db.at_once(lambda: _store_first_answers(db, answers))}
     return [each.nonce in accepted for each in answers]
 
@@ -141,12 +141,16 @@ def _store_first_answers(db: Connection, answers: Sequence[Answer]) -> Sequence[
     columns, rows, theirs = "id, answer, nonce", list(firsts.values()), "id IN (SELECT id FROM given)"
     asking = f"SELECT token FROM questions WHERE {theirs} AND state = {OPEN}"
     db.with_rows(columns, rows, f"UPDATE claims SET due = 0 WHERE token IN ({asking})")
-    is_asking = "SELECT 1 FROM claims WHERE claims.token = questions.token AND decided = 0 AND cancel IS NULL"
+    is_asking = (
+        "SELECT 1 FROM claims WHERE claims.token = questions.token AND decided = 0 AND cancel IS NULL"
+        " AND (recoverable = 1 OR EXISTS (SELECT 1 FROM planes WHERE planes.id = owner AND expires > ?))"
+    )
     db.with_rows(
         columns,
         rows,
         f"UPDATE questions SET state = {ANSWERED}, answer = given.answer, nonce = given.nonce FROM given"
         f" WHERE questions.id = given.id AND state = {OPEN} AND EXISTS ({is_asking})",
+        db.now(),
     )
     return db.with_rows(columns, rows, f"SELECT nonce FROM questions WHERE {theirs}")
 
