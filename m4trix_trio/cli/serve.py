@@ -150,7 +150,8 @@ class _Server(uvicorn.Server):
                     if each.plane is None and not each.was_given_plane:
                         await opened.enter_async_context(each.open())
             elif message["type"].endswith(".failed"):
-                return  # the exception follows, and is told once
+                failures.append(message.get("message", ""))
+                return  # an exception may follow, and the cause is told once
             await send(message)
 
         async def receive_when_closed() -> Message:
@@ -158,9 +159,12 @@ class _Server(uvicorn.Server):
                 await opened.aclose()
             return message
 
+        failures: list[str] = []
         try:
             async with AsyncExitStack() as opened:
                 await self._app(scope, receive_when_closed, send_when_open)
+            if failures:
+                raise click.ClickException(failures[0] or "The app's lifespan failed.")
             self._has_shut_down = True
         except Exception as error:
             self.failure, self.should_exit = error, True

@@ -68,6 +68,13 @@ def test_a_signal_stops_it_even_with_a_stalled_client_and_every_end_is_stored(tm
         assert db.execute("SELECT count(*) FROM events WHERE name = 'm4trix:run.cancelled'").fetchone() == (2,)
 
 
+def test_a_server_whose_store_cannot_be_opened_says_why_and_exits(tmp_path):
+    (db := tmp_path / "db").write_text("This is no database. " * 100)
+    command = sys.executable, "-m", "m4trix_trio.cli", "serve", f"{__name__}:app", "--port", "0", "--db", db
+    result = subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, capture_output=True, text=True, timeout=30)
+    assert (result.returncode, "no SQLite database" in result.stderr, "Serving" in result.stderr) == (1, True, False)
+
+
 def test_the_tcp_bridge_plays_a_game_and_refuses_what_is_not_listed():
     with server("examples/tcp_bridge.py") as (_, port):
 
