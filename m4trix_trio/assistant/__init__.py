@@ -7,6 +7,8 @@ from .loop import generate
 from .model import Model, ModelError, ModelRequest, ModelResponse, OutputTool, RefusalError
 from .network import assistant_network
 from .openai import OpenAIModel
+from .prices import Price
+from .providers import ProviderModel
 from .scripted import ScriptedModel, ScriptError
 
 __all__ = [
@@ -20,7 +22,9 @@ __all__ = [
     "ModelTurn",
     "OpenAIModel",
     "OutputTool",
+    "Price",
     "Prompt",
+    "ProviderModel",
     "Reasoning",
     "RefusalError",
     "ScriptError",

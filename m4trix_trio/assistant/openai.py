@@ -1,23 +1,30 @@
-"""OpenAI's chat completions, and any server that speaks them. Needs the `openai` extra."""
+"""OpenAI, and any server that speaks its chat completions. Needs the `openai` extra."""
 
-import json
-from collections.abc import Iterator
-from typing import Any
+import os
+from typing import Any, Literal
 
-import trio
+from m4trix_trio import ArgumentError, needs_extra
 
-from m4trix_trio import needs_extra
+from .providers import ClientModel, provider_key, settings_of, take_model_options
 
-from .conversation import UserTurn
-from .events import ToolCall
-from .model import ModelRequest, ModelResponse
-from .providers import provider_error, provider_key
+#: The options of chat completions that the Responses API has by another name, and those that it lacks.
+_RENAMED = {
+    "max_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "reasoning_effort": "openai_reasoning_effort",
+    "verbosity": "openai_text_verbosity",
+}
+_CHAT_ONLY = {
+    *("audio", "frequency_penalty", "logit_bias", "logprobs", "modalities", "n", "prediction", "presence_penalty"),
+    *("response_format", "seed", "stop", "stream_options", "web_search_options"),
+}
 
 
-class OpenAIModel(trio.abc.AsyncResource):
-    """A model on the official SDK, whose client gets `client_options`. Close it with `async with`.
+class OpenAIModel(ClientModel):
+    """A `ProviderModel` for OpenAI's Responses API, or with a `base_url` for chat completions. `api` overrides that.
 
     The key is `api_key` or `OPENAI_API_KEY`; with a `base_url` there need be none. `options` go into each request.
+    Keywords that `ProviderModel` does not take go to the SDK's client.
     """
 
     def __init__(
@@ -27,80 +34,32 @@ class OpenAIModel(trio.abc.AsyncResource):
         base_url: str | None = None,
         api_key: str | None = None,
         options: dict[str, Any] | None = None,
-        **client_options: Any,
+        api: Literal["chat", "responses"] | None = None,
+        **keywords: Any,
     ) -> None:
         with needs_extra("openai"):
             import openai
+            import pydantic_ai  # noqa: F401 (its modules below would hide which package is missing)
+        from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+        from pydantic_ai.profiles.openai import OpenAIModelProfile
+        from pydantic_ai.providers.openai import OpenAIProvider
 
-        key = provider_key("OpenAI", "OPENAI_API_KEY", api_key, base_url)
-        self._client = openai.AsyncOpenAI(base_url=base_url, api_key=key, **client_options)
-        self._errors = openai.APIError
-        self._options: dict[str, Any] = {"model": model, "stream_options": {"include_usage": True}, **(options or {})}
+        if api not in (None, "chat", "responses"):
+            raise ArgumentError(f'api must be "chat" or "responses", not {api!r}.')
+        options, base_url = options or {}, base_url or os.environ.get("OPENAI_BASE_URL") or None
+        key, own = provider_key("OpenAI", "OPENAI_API_KEY", api_key, base_url), take_model_options(keywords)
+        is_chat = api == "chat" if api else bool(base_url or _CHAT_ONLY & options.keys())
+        known = {"reasoning_effort": "openai_reasoning_effort"} if is_chat else _RENAMED
+        settings = settings_of(options, keywords, known)
 
-    async def respond(self, request: ModelRequest) -> ModelResponse:
-        """Make one streamed call."""
-        tools: dict[str, Any] = {"tools": request.tools.to_openai()} if request.tools else {}
-        messages: list[Any] = list(_messages(request))
-        calls: dict[object, list[str]] = {}
-        finish_reason, usage = None, None
-        try:
-            async with await self._client.chat.completions.create(
-                messages=messages, stream=True, **tools, **self._options
-            ) as stream:
-                async for chunk in stream:
-                    usage = chunk.usage or usage
-                    for choice in (chunk.choices or ())[:1]:
-                        finish_reason = choice.finish_reason or finish_reason
-                        if choice.delta:
-                            request.on_text(choice.delta.content or choice.delta.refusal or "")
-                            _gather(calls, choice.delta.tool_calls or ())
-        except (self._errors, ValueError) as error:
-            raise provider_error(getattr(error, "status_code", None)) from error
-        finally:
-            if usage is not None:
-                request.on_usage(
-                    input_tokens=usage.prompt_tokens,
-                    output_tokens=usage.completion_tokens,
-                    cache_read_tokens=getattr(usage.prompt_tokens_details, "cached_tokens", None),
-                    model=self._options["model"],
-                )
-        if finish_reason is None:  # the SDK takes a stream that is cut for one that has ended
-            raise provider_error(None)
-        made = [ToolCall(id or f"call_{n}", name, arguments) for n, (id, name, arguments) in enumerate(calls.values())]
-        return ModelResponse(made, truncated=finish_reason in ("length", "content_filter"))
+        def make() -> OpenAIChatModel | OpenAIResponsesModel:
+            client = openai.AsyncOpenAI(base_url=base_url, api_key=key, max_retries=0, **keywords)
+            provider = OpenAIProvider(openai_client=client)
+            if not is_chat:
+                return OpenAIResponsesModel(model, provider=provider)
+            compatible = OpenAIModelProfile(
+                openai_chat_streaming_repeats_usage_totals=True, openai_supports_strict_tool_definition=False
+            )
+            return OpenAIChatModel(model, provider=provider, profile=compatible if base_url else None)
 
-    async def aclose(self) -> None:
-        """Close the client's connections."""
-        with trio.CancelScope(shield=True):
-            await self._client.close()
-
-
-def _gather(calls: dict[object, list[str]], pieces: Any) -> None:
-    """A call's id, name and arguments may each come in pieces, between those of other calls."""
-    for piece in pieces:
-        call = calls.setdefault(piece.id if piece.index is None else piece.index, ["", "", ""])
-        call[0] = call[0] or piece.id or ""
-        if piece.function:
-            call[1] += piece.function.name or ""
-            call[2] += piece.function.arguments or ""
-
-
-def _messages(request: ModelRequest) -> Iterator[dict[str, Any]]:
-    yield {"role": "system", "content": request.system}
-    for turn in request.turns:
-        if isinstance(turn, UserTurn):
-            yield {"role": "user", "content": turn.text}
-        elif not turn.calls:
-            yield {"role": "assistant", "content": turn.text}
-        else:
-            calls = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": json.dumps(call.parsed(), ensure_ascii=False)},
-                }
-                for call in turn.calls
-            ]
-            yield {"role": "assistant", "content": turn.text or None, "tool_calls": calls}
-            for call, reply in turn.answered():
-                yield {"role": "tool", "tool_call_id": call.id, "content": reply.text}
+        self._set_up(make, settings, own, is_own="http_client" not in keywords)

@@ -29,14 +29,21 @@ class _Tool(msgspec.Struct, tag="tool", forbid_unknown_fields=True):
     params: Any = {}
 
 
+class _Output(msgspec.Struct, tag="output", forbid_unknown_fields=True):
+    value: Any
+    kind: str = ""
+
+
 class ScriptedModel:
-    """Gives one entry for each call: `{"type": "text", "text"}` or `{"type": "tool", "id", "name", "params"}`."""
+    """Gives one entry for each call: `{"type": "text", "text"}`, `{"type": "tool", "id", "name", "params"}`, or for
+    typed output `{"type": "output", "value"}`, with the class's name as `"kind"` if there are several.
+    """
 
     def __init__(self, script: object, *, source: str = "The script") -> None:
         try:
-            self._entries = iter(msgspec.convert(script, list[_Text | _Tool]))
+            self._entries = iter(msgspec.convert(script, list[_Text | _Tool | _Output]))
         except msgspec.ValidationError as error:
-            raise ScriptError(f'{source} must be an array of "text" and "tool" entries: {error}.') from None
+            raise ScriptError(f'{source} must be an array of "text", "tool" and "output" entries: {error}.') from None
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
@@ -61,4 +68,11 @@ class ScriptedModel:
                 return ModelResponse()
             case _Tool(id, name, params):
                 return ModelResponse([ToolCall(id, name, json.dumps(params, ensure_ascii=False))])
+            case _Output(value, kind):
+                fitting = [each for each in request.outputs if kind in ("", each.kind)]
+                if len(fitting) != 1:
+                    kinds = " or ".join(each.kind for each in request.outputs)
+                    remedy = f'Set its "kind" to {kinds}.' if kinds else 'This call wants a "text" entry.'
+                    raise ModelError(f'The script\'s "output" entry is of no class that was asked for. {remedy}')
+                return ModelResponse([ToolCall("output", fitting[0].name, json.dumps(value, ensure_ascii=False))])
         raise ModelError("The script has no entry left for this model call. Add one for each call.")

@@ -38,7 +38,7 @@ def db_option(command: F) -> F:
 def model_options(command: F) -> F:
     command = click.option("--script", type=_FILE, help="A JSON script that stands in for the model.")(command)
     command = click.option("--base-url", help="Another server with the provider's protocol.")(command)
-    return db_option(click.option("--model", help="The model's name.")(command))
+    return db_option(click.option("--model", help="The model's name, or PROVIDER:NAME.")(command))
 
 
 def principal_option(command: F) -> F:
