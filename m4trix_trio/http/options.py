@@ -16,12 +16,15 @@ from m4trix_trio import (
     event_name,
 )
 
+from .ag_ui import AgUiEndpoint, check_triggers
 from .app import Auth, ExposedNetwork, Resources, log_error
 from .endpoint import Endpoint, OnRequest
 from .ids import Idempotency
 from .origins import Origins
 
 MAX_DURATION = 600.0
+#: An AG-UI client never reconnects, and stops an answer by closing the connection.
+RECONNECT_WINDOWS = {"m4trix": 30.0, "ag-ui": 0.0}
 
 
 def expose(
@@ -29,6 +32,7 @@ def expose(
     *,
     channel: Channel | str,
     trigger_events: Iterable[type],
+    protocol: Literal["m4trix", "ag-ui"] = "m4trix",
     auth: Auth | None = None,
     plane: Plane | Callable[[], Plane] | None = None,
     resources: Resources | None = None,
@@ -38,7 +42,7 @@ def expose(
     on_busy: Literal["parallel", "queue", "reject", "interrupt"] = "queue",
     allowed_origins: Iterable[str] = (),
     heartbeat: float = 15.0,
-    reconnect_window: float = 30.0,
+    reconnect_window: float | None = None,
     unload_after: float | None = None,
     max_runs: float = 10_000,
     max_runs_per_user: float | None = None,
@@ -46,7 +50,7 @@ def expose(
 ) -> ExposedNetwork:
     """Return an ASGI app where a request starts a run, and its response streams the run's events on `channel`.
 
-    `docs/http.md` has the options, the routes and the wire format.
+    `docs/http.md` has the options, the routes and the wire format, and `docs/ag-ui.md` has that protocol's.
     """
     name = channel.name if isinstance(channel, Channel) else channel
     if name not in network.channels or not any(proxy.kind == "sse" for proxy in network.channels[name].proxies):
@@ -54,6 +58,12 @@ def expose(
     triggers, inbound = list(trigger_events), list(inbound_events)
     if not triggers:
         raise ArgumentError("trigger_events needs at least one event type, or no request could start a run.")
+    if protocol not in tuple(RECONNECT_WINDOWS):
+        raise ArgumentError(f'protocol must be "m4trix" or "ag-ui", not {protocol!r}.')
+    if protocol == "ag-ui":
+        check_triggers(triggers, on_request is not None)
+    if reconnect_window is None:
+        reconnect_window = RECONNECT_WINDOWS[protocol]
     if plane is not None and resources is not None:
         raise ArgumentError("Give the resources to the plane that you open, not to expose.")
     if unload_after is not None:
@@ -76,7 +86,7 @@ def expose(
 
     def endpoint_for(plane: Plane) -> Endpoint:
         bounded = {} if "max_duration" in plane.run_limits.given else {"max_duration": MAX_DURATION}
-        return Endpoint(
+        return (AgUiEndpoint if protocol == "ag-ui" else Endpoint)(
             plane=plane,
             bridge=plane.bridge(name, **{**bridging, **bounded, **limits}),
             idempotency=Idempotency(plane.store),

@@ -30,8 +30,8 @@ from .refusals import refusal_for
 QUEUED_WRITE_SECONDS = 5
 #: A run whose agent answers at once ends within this many turns of the scheduler, and then takes one write, not two.
 TURNS_BEFORE_WRITING = 4
-_PING = b": ping\n\n"
-_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+PING = b": ping\n\n"
+HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _FAILURES = {
     "run-unavailable": ("RunUnavailableError", "The run has no end, and no server that is running it answers."),
     "stream-error": ("StreamError", "The stream failed. Resume it from its last event."),
@@ -49,7 +49,7 @@ async def write_stream(
     context_id, run_id = encoded(feed.run.context_id), encoded(feed.run.id)
     prefix = f"id: {context_id}/{run_id}/".encode()
     if not exchange.begun:
-        await exchange.begin(200, {**_HEADERS, "x-context-id": context_id, "x-run-id": run_id})
+        await exchange.begin(200, {**HEADERS, "x-context-id": context_id, "x-run-id": run_id})
     frames = [] if feed.start_id is None else [b"%s%s\n\n" % (prefix, encoded(feed.start_id).encode())]
     for _ in range(TURNS_BEFORE_WRITING):
         await trio.lowlevel.cancel_shielded_checkpoint()
@@ -61,7 +61,7 @@ async def write_stream(
                 frames.append(b"%sevent: %s\ndata: %s\n\n" % (id_line, event.name.encode(), event.json))
         last = bool(batch) and batch[-1].ends_run
         if frames or trio.current_time() >= due:
-            await exchange.write(b"".join(frames) or _PING, last=last)
+            await exchange.write(b"".join(frames) or PING, last=last)
             frames, due = [], trio.current_time() + heartbeat
         if last:
             return
@@ -86,12 +86,12 @@ async def keep_alive(exchange: Exchange, context_id: str, run_id: str, heartbeat
         # The stream goes on after the cancellation, so that must not cut a write short.
         with trio.CancelScope(relative_deadline=QUEUED_WRITE_SECONDS, shield=True) as writing:
             if not exchange.begun:
-                await exchange.begin(200, _HEADERS | headers(context_id, run_id))
+                await exchange.begin(200, HEADERS | headers(context_id, run_id))
             await exchange.write(data, last=False)
         if writing.cancelled_caught:
             raise ClientDisconnect
         await trio.sleep(heartbeat)
-        data = _PING
+        data = PING
 
 
 async def end_unstarted(exchange: Exchange, context_id: str, run_id: str, error: Exception) -> None:

@@ -47,16 +47,23 @@ class QuestionInfo:
     #: The names of the events that answer it.
     expects: tuple[str, ...]
     event: StoredEvent = attrs.field(repr=False)
+    #: For each name in `expects`, the full name of the class that the asker gave.
+    _classes: Mapping[str, str] = attrs.field(factory=dict, repr=False, eq=False)
 
     def decode(self, event_type: type[T]) -> T:
         """Return the typed payload of the question."""
         return self.event.decode(event_type)
 
+    def answer_type(self, name: str) -> type | None:
+        """Return the class of the answer that has this name in `expects`, or None if this program has none."""
+        spec = declared_spec(name, self._classes[name]) if name in self._classes else None
+        return None if spec is None else spec.type
+
     @classmethod
     def _of(cls, stored: StoredQuestion) -> Self:
         ids = stored.id, stored.run_id, stored.key.context_id, stored.key.principal_id
         asked_at = datetime.fromtimestamp(stored.asked / 1_000_000, UTC)
-        return cls(*ids, stored.role, stored.event.name, asked_at, tuple(stored.expects), stored.event)
+        return cls(*ids, stored.role, stored.event.name, asked_at, tuple(stored.expects), stored.event, stored.expects)
 
 
 @attrs.frozen
