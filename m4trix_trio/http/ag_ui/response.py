@@ -17,8 +17,8 @@ from .translation import Translation
 
 PROTOCOL_VERSION = "1.0"
 #: The open questions are looked up after this many seconds of silence, and then at doubling intervals. The first is
-#: for a stream that has shown an event with a correlation id, as a question has. The second finds a question that is
-#: not on the channel.
+#: for a stream that has shown a stored event with a correlation id, as a question has. The second finds a question
+#: that is not on the channel.
 LOOK_SOON, LOOK_ANYWAY = 0.05, 1.0
 LONGEST_BETWEEN_LOOKS = 15.0
 
@@ -44,8 +44,8 @@ class Response:
         look_at += pause
         while True:
             if batch:
-                correlated = [translation.add(event).correlation_id for event in batch]
-                pause = LOOK_SOON if any(correlated) else min(pause, LOOK_ANYWAY)
+                may_be_questions = [translation.add(event).correlation_id and event.id for event in batch]
+                pause = LOOK_SOON if any(may_be_questions) else min(pause, LOOK_ANYWAY)
                 look_at = trio.current_time() + pause
             if translation.end is not None:
                 return []

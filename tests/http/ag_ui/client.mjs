@@ -10,7 +10,7 @@ console.warn = (...words) => warnings.push(words.join(" ")); // the client warns
 console.error = () => {};
 
 for await (const line of createInterface({ input: process.stdin })) {
-  const { url, isNew, say, resume, stopAtText } = JSON.parse(line);
+  const { url, isNew, say, resume, runId, stopAtText, signalAtText } = JSON.parse(line);
   if (isNew) agent = new HttpAgent({ url });
   agent.url = url;
   if (say) agent.addMessage({ id: crypto.randomUUID(), role: "user", content: say });
@@ -19,10 +19,13 @@ for await (const line of createInterface({ input: process.stdin })) {
   warnings = [];
   const subscriber = {
     onEvent: ({ event }) => void events.push(event),
-    onTextMessageContentEvent: () => void (stopAtText && agent.abortRun()),
+    onTextMessageContentEvent: ({ event }) => {
+      if (stopAtText) agent.abortRun();
+      if (signalAtText && event.delta === signalAtText.text) process.kill(signalAtText.pid);
+    },
   };
   try {
-    ({ result } = await agent.runAgent({ resume }, subscriber));
+    ({ result } = await agent.runAgent({ resume, runId }, subscriber));
   } catch (thrown) {
     error = thrown.payload ?? String(thrown);
   }

@@ -1,6 +1,7 @@
-"""An assistant whose model does what the prompt says, and keeps no state, so that it can be restarted."""
+"""An assistant whose model does what the prompt says. It keeps no state, so that it can be restarted."""
 
 import json
+import os
 
 import msgspec
 import trio
@@ -51,7 +52,8 @@ class Clerk:
             return ModelResponse(calls=tuple(ToolCall("same", name, json.dumps({"order": o} | extra)) for o in orders))
         if verb == "fail":
             raise ModelError("The model is down.")
-        if verb == "hang":
+        if verb == "hang" and "RESTARTED" not in os.environ:
+            request.on_text("let me think")
             await trio.sleep_forever()
         files = "".join(f" {file.name}={file.data.decode()}" for file in last.files)
         request.on_text(f"turn {sum(isinstance(turn, UserTurn) for turn in request.turns)}{files}")

@@ -11,6 +11,7 @@ import pytest
 
 from tests.http.test_processes import server
 from tests.kit import needs_program
+from tests.test_examples import ENVIRONMENT
 
 
 @pytest.fixture(scope="module")
@@ -135,3 +136,17 @@ def test_a_question_is_answered_after_a_restart(node, tmp_path, how):
             ("assistant", "Done: a refunded"),
         ]
         assert chat.turn("hello").result["text"] == "Well, turn 2"
+
+
+def test_an_answer_that_a_stop_of_the_server_cut_off_is_replaced_when_the_request_is_sent_again(
+    node, tmp_path, monkeypatch
+):
+    options = "--db", tmp_path / "db", "--recover", "--grace", 1
+    with serving(*options) as (process, port):
+        chat = Chat(node, port)
+        cut_off = chat.turn("hang", runId="r", signalAtText={"text": "let me think", "pid": process.pid})
+        process.wait(30)
+    assert (cut_off.said[-1][1], cut_off.events[-1]["type"]) == ("Well, let me think", "RUN_ERROR")
+    monkeypatch.setitem(ENVIRONMENT, "RESTARTED", "1")
+    with serving(*options) as (_, chat.port):
+        assert chat.turn(runId="r").said == [("user", "hang"), ("assistant", "Well, turn 1")]
