@@ -54,6 +54,7 @@ SERVED_GRAPH = (Driver("LangGraph behind sse-starlette", EXPOSED.file, "langgrap
 FROM_ASYNCIO = Driver(OURS.name, OURS.file, "asyncio")
 ON_TRIO = Driver("ours on Trio", OURS.file)
 CHECKPOINTED_CHATS = (LANGGRAPH, Driver("LangGraph (delta)", "peer_langgraph.py", "delta"))
+MODEL_AGENTS = (Driver("Pydantic AI", "peer_pydantic_ai.py"), Driver("LangGraph (prebuilt)", "peer_langgraph_agent.py"))
 DBOS = Driver("DBOS", "peer_dbos.py")
 DURABLE = (LANGGRAPH, DBOS)
 WAITING = Driver(OURS.name, "ours_waiting.py")
@@ -100,6 +101,7 @@ ROWS = {
     "redis-events": Row(
         "redis-events", 200_000, "events/s", 30_000, (), Driver(OURS.name, "over_redis.py"), absolute=True
     ),
+    "model-turn": Row("model-turn", 1_000, "turns/s", 5, MODEL_AGENTS, Driver(OURS.name, "ours_model.py")),
     "long-chat": Row("long-chat", 2_000, "turns/s", 10, CHECKPOINTED_CHATS),
     "long-chat-list": Row("long-chat", 2_000, "turns/s", 3, CHECKPOINTED_CHATS, Driver(OURS.name, OURS.file, "list")),
     "compacted-chat": Row("compacted-chat", 20_000, "turns/s", 1 / 1.3, (Driver("ours at 200", OURS.file, n=200),)),
