@@ -72,7 +72,10 @@ def test_our_benchmark_driver_passes_its_own_checks(workload):
     kind = workload.partition("-")[0]
     if kind in SERVERS:
         needs_server(SERVERS[kind])
-    result = run(f"benchmarks/{f'over_{kind}' if kind in ('http', 'redis') else 'ours'}.py", workload, 200)
+    driver = {"http": "over_http", "redis": "over_redis", "model": "ours_model"}.get(kind, "ours")
+    if workload in ("sqlite-steps", "waiting-runs", "answer-runs"):
+        driver = "ours_waiting"
+    result = run(f"benchmarks/{driver}.py", workload, 200)
     assert (result.returncode, result.stderr) == (0, "")
     assert f'"workload": "{workload}"' in result.stdout
 
@@ -159,3 +162,19 @@ async def test_a_slow_approval_reminds_and_escalates_and_then_gives_up(autojump_
         ),
         "Mail to the customer: Your refund for order a was not decided in time.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("action", "says"),
+    [("approve", "Paid back order 7.\nOrder 7 is refunded.\n"), ("reject", "A manager declined to refund order 7.\n")],
+)
+def test_a_refund_at_the_help_desk_outlives_its_process_while_other_messages_are_answered(tmp_path, action, says):
+    def command(*arguments):
+        result = run("examples/support.py", tmp_path / "desk.db", *arguments)
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    waits = "The refund of order 7 waits for a manager.\n"
+    assert command("say", "I was charged twice for order 7.") == waits
+    assert command("say", "How do I log in?") == f"Please see the help page, under Account.\n{waits}"
+    assert command(action) == says
