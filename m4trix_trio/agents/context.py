@@ -153,6 +153,11 @@ class Context(msgspec.Struct, Generic[Trigger_co, Emits_contra, Params_co], froz
         """
         self.live_host("emit_at_end").emit_at_end(*self._encode(payload))
 
+    @property
+    def max_event_bytes(self) -> float:
+        """The most JSON that a payload, or the result of a step or a tool, may take."""
+        return self._host.max_event_bytes
+
     def declares(self, event_type: type) -> bool:
         """Whether this agent may emit events of this class."""
         return event_type in self._host.outlets

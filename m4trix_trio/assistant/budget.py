@@ -59,14 +59,22 @@ def shortened(text: str, most_bytes: int) -> str:
 
 
 def fitted(turns: Sequence[Turn], prompt: int, budget: int) -> list[Turn]:
-    """Leave out what matters least until the turns fit. The one at the index `prompt` is kept whole.
+    """The turns as a request: they alternate, and fit. The one at the index `prompt` is kept whole."""
+    request, room = alternating(turns), budget
+    while sum(map(tokens_of, request)) > budget:
+        request = alternating(_trimmed(turns, prompt, room))
+        room -= tokens_of(GO_ON)  # for the next try, if what `alternating` put between the turns was too much
+    return request
+
+
+def _trimmed(turns: Sequence[Turn], prompt: int, budget: int) -> list[Turn]:
+    """Leave out what matters least until the turns fit.
 
     In order: older files, the long part of older results, older turns, the long part of the newest results, their
-    files, and last the earlier steps of the turn in hand.
+    files, the earlier steps of the turn in hand, and last what the model said beside its newest calls.
     """
     sizes = list(map(tokens_of, turns))
-    if (excess := sum(sizes) - budget) <= 0:
-        return list(turns)
+    excess = sum(sizes) - budget
     kept: list[Turn | None] = list(turns)
 
     def change(indexes: Sequence[int], how: Callable[[Turn], Turn | None]) -> None:
@@ -79,7 +87,7 @@ def fitted(turns: Sequence[Turn], prompt: int, budget: int) -> list[Turn]:
 
     last = len(turns) - 1
     excess += tokens_of(BEGINNING) * (prompt > 0)
-    change(range(last), _without_files)
+    change(range(last), without_files)
     change(range(last), lambda turn: turn if isinstance(turn, UserTurn) else _cut(turn, ELIDED_BYTES))
     if sum(sizes[prompt:]) <= budget // 2:
         change(range(prompt), lambda turn: None)
@@ -87,8 +95,9 @@ def fitted(turns: Sequence[Turn], prompt: int, budget: int) -> list[Turn]:
     change([last], lambda turn: _cut_to_tokens(turn, max(sizes[last] - excess, budget // 2)))
     change(range(prompt), lambda turn: None)
     change([last], lambda turn: _cut_to_tokens(turn, sizes[last] - excess))
-    change([last], _without_files)
+    change([last], without_files)
     change(range(last), lambda turn: None)
+    change([last], lambda turn: replace(turn, text=shortened(turn.text, ELIDED_BYTES)))
     if sum(sizes) > budget:
         raise ModelError(
             f"The message takes about {sum(sizes):,} tokens, and the budget leaves {budget:,}. "
@@ -97,7 +106,7 @@ def fitted(turns: Sequence[Turn], prompt: int, budget: int) -> list[Turn]:
     return [turn for turn in kept if turn is not None]
 
 
-def _without_files(turn: Turn) -> Turn:
+def without_files(turn: Turn) -> Turn:
     def noted(text: str, files: Sequence[File]) -> str:
         return text + "".join(f"\n[{each.name or each.media_type} is left out]" for each in files)
 

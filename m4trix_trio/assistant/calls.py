@@ -9,7 +9,7 @@ import msgspec
 
 from m4trix_trio import Context, Toolbox, ToolContext
 
-from .budget import alternating, fitted, prefixes, tokens_of_text, with_valid_reasoning
+from .budget import fitted, prefixes, tokens_of_text, with_valid_reasoning
 from .conversation import Turn
 from .events import Reasoning, Token, ToolCall
 from .model import Model, ModelError, ModelRequest, OutputTool, RefusalError
@@ -71,14 +71,12 @@ class Caller:
 
         async def ask() -> Said:
             try:
-                return await self._ask(
-                    with_valid_reasoning(self._setting, alternating(fitted(turns, prompt, self.room)))
-                )
+                return await self._ask(with_valid_reasoning(self._setting, fitted(turns, prompt, self.room)))
             except ModelError as error:
                 errors.append(error)
                 return Said(failure=Failure.of(error))
 
-        said: Said = await self.ctx.step(name, ask)
+        said: Said = await self.ctx.step(name, ask, returns=Said)
         self.pieces.clear()
         if said.failure is not None:
             raise errors[0] if errors else said.failure.error()

@@ -1,7 +1,6 @@
 """The conversation, as a fold with a segment for each thing that the user or the model said."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -101,5 +100,5 @@ def run_of(event_id: str) -> str:
     return event_id.rpartition("-")[0]
 
 
-def _invocation(envelope: Envelope[Any]) -> str:
-    return f"{(meta := envelope.meta).causation_id} {meta.agent_id}"
+def _invocation(envelope: Envelope[ToolCalls] | Envelope[ToolReply]) -> str:
+    return f"{(meta := envelope.meta).causation_id} {meta.agent_id} {envelope.payload.source}"

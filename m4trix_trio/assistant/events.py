@@ -56,11 +56,13 @@ class ToolCalls(msgspec.Struct, frozen=True, omit_defaults=True):
     reasoning: Reasoning | None = None
     #: It is of a `generate` with its own prompt, and no part of the conversation.
     aside: bool = False
+    #: Which `generate` of the invocation it is from: its `name` unless that is the default, after a tool's call id.
+    source: str = ""
 
 
 @event("tool-reply")
 class ToolReply(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The result of the call at `index` in the last step of its invocation. A model's own ids may repeat."""
+    """The result of the call at `index` in the last step of its `source`. A model's own ids may repeat."""
 
     index: int
     name: str
@@ -68,6 +70,7 @@ class ToolReply(msgspec.Struct, frozen=True, omit_defaults=True):
     text: str
     files: tuple[File, ...] = ()
     aside: bool = False
+    source: str = ""
 
 
 @event("tools-done")

@@ -3,16 +3,17 @@
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, TypeVar, overload
 
+import attrs
 import msgspec
 import trio
 from msgspec.structs import replace
 from typing_extensions import TypeForm
 
-from m4trix_trio import ArgumentError, StepError, Tool, Toolbox
+from m4trix_trio import ArgumentError, StepError, Tool, Toolbox, ToolContext
 
-from .budget import BYTES_PER_TOKEN, GO_ON, shortened
+from .budget import BYTES_PER_TOKEN, GO_ON, LEFT_OUT, shortened
 from .calls import AnyContext, Caller, Failure, Said, valid
-from .conversation import ModelTurn, Turn, UserTurn, conversation
+from .conversation import ModelTurn, Turn, UserTurn, conversation, run_of
 from .events import Answer, Prompt, Token, ToolCall, ToolCalls, ToolReply, ToolsDone
 from .model import Model, ModelError
 from .output import Output, OutputMismatchError, output_of
@@ -85,9 +86,10 @@ async def generate(
         raise ArgumentError(f'The tool "{clash}" has the name by which the model gives its output. Rename it.')
     streams = wanted.allows_text and ctx.declares(Token)
     caller = Caller(ctx, model, instructions, token_budget, toolbox, wanted.tools, wanted.allows_text, streams)
-    loop = _Loop(caller, toolbox, wanted, prompt, max_steps)
+    source = f"{ctx.tool_call_id}/{name}" if isinstance(ctx, ToolContext) else "" if name == "generate" else name
+    loop = _Loop(caller, toolbox, wanted, prompt, max_steps, source)
     try:
-        result: _Result = await ctx.step(name, loop.run)
+        result: _Result = await ctx.step(name, loop.run, returns=_Result)
     except StepError as error:  # it is no failure of the model, and comes out as itself
         raise _first_cause(error) from None
     if result.failure is not None:
@@ -116,10 +118,12 @@ class _Result(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class _Loop:
-    def __init__(self, caller: Caller, tools: Toolbox, output: Output, prompt: Prompt | None, max_steps: int) -> None:
+    def __init__(
+        self, caller: Caller, tools: Toolbox, output: Output, prompt: Prompt | None, max_steps: int, source: str
+    ) -> None:
         self.error: ModelError | None = None
         self._caller, self._ctx, self._tools, self._output = caller, caller.ctx, tools, output
-        self._max_steps, self._is_aside = max_steps, prompt is not None
+        self._max_steps, self._is_aside, self._source = max_steps, prompt is not None, source
         self._turns: list[Turn] = [] if prompt is None else [UserTurn(prompt.text, prompt.files)]
         self._prompt_index = 0
         #: The ids of the conversation's segments that are among the turns.
@@ -177,33 +181,44 @@ class _Loop:
     async def _use_tools(self, step: int, said: Said) -> None:
         ctx, aside = self._ctx, self._is_aside
         if ctx.declares(ToolCalls):
-            ctx.emit(ToolCalls(said.text, said.calls, step, said.reasoning, aside))
-        replies = await run_calls(ctx, self._tools, said.calls, self._caller.budget, aside=aside)
+            ctx.emit(ToolCalls(said.text, said.calls, step, said.reasoning, aside, self._source))
+        replies = await run_calls(ctx, self._tools, said.calls, self._caller.budget, aside=aside, source=self._source)
         self._turns.append(ModelTurn(said.text, said.calls, replies, said.reasoning))
-        if not aside:
+        called = {call.name for call in said.calls}
+        if not aside and any(each.takes_context for each in self._tools if each.name in called):  # no other can ask
             await self._take_in_other_turns()
 
     async def _take_in_other_turns(self) -> None:
         """While a call waited for an answer, the user may have said more, and been answered."""
-        newer = [each for each in (await self._ctx.read(conversation)).segments if each.id not in self._known]
+        segments = (await self._ctx.read(conversation)).segments
+        newer = [each for each in segments if each.id not in self._known]
         self._known.update(each.id for each in newer)
-        first = next((index for index, each in enumerate(newer) if isinstance(each.data, UserTurn)), None)
-        if first is not None:
-            self._turns += [*(each.data for each in newer[first:]), GO_ON]
+        if runs := {run_of(each.id) for each in newer if isinstance(each.data, UserTurn)}:
+            self._turns += [*(each.data for each in newer if run_of(each.id) in runs), GO_ON]
 
 
 async def run_calls(
-    ctx: AnyContext, tools: Toolbox, calls: Sequence[ToolCall], budget: int, *, aside: bool, skip: Container[int] = ()
+    ctx: AnyContext,
+    tools: Toolbox,
+    calls: Sequence[ToolCall],
+    budget: int,
+    *,
+    aside: bool = False,
+    source: str = "",
+    skip: Container[int] = (),
 ) -> tuple[ToolReply, ...]:
-    """Run them side by side. A reply keeps no more of a result than a model could ever be given."""
+    """Run them side by side. A reply keeps no more of a result than an event holds or a model could be given."""
     replies: dict[int, ToolReply] = {}
 
     async def run(index: int, call: ToolCall) -> None:
         result = await tools.execute_for_model(call.name, call.arguments, tool_call_id=call.id)
-        text = shortened(result.text, budget * BYTES_PER_TOKEN)
-        replies[index] = ToolReply(index, call.name, result.ok, text, result.files)
+        reply = ToolReply(index, call.name, result.ok, "", result.files, aside, source)
+        if (room := ctx.max_event_bytes - len(msgspec.json.encode(reply))) < len(LEFT_OUT) and reply.files:
+            reply, room = replace(reply, files=()), ctx.max_event_bytes // 2
+            result = attrs.evolve(result, text=f"[The files are too large, and are left out.] {result.text}")
+        replies[index] = replace(reply, text=shortened(result.text, int(min(budget * BYTES_PER_TOKEN, room))))
         if ctx.declares(ToolReply):
-            ctx.emit(replace(replies[index], aside=True) if aside else replies[index])
+            ctx.emit(replies[index])
 
     async with trio.open_nursery() as nursery:
         for index, call in enumerate(calls):

@@ -48,7 +48,7 @@ def assistant_network(
         if not ctx.payload.step:
             own = (each for each in await ctx.history.run() if each.meta.causation_id == ctx.trigger.event_id)
             done = {each.decode(ToolReply).index for each in own if each.name == event_name(ToolReply)}
-            await run_calls(ctx, ctx.tools, ctx.payload.calls, token_budget, aside=False, skip=done)
+            await run_calls(ctx, ctx.tools, ctx.payload.calls, token_budget, skip=done)
 
     def wire_all(net: NetworkSetup) -> None:
         client, steps = net.create_channel("client").proxy(proxy.sse()), net.create_channel("steps")

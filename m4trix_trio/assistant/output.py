@@ -2,7 +2,7 @@
 
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from types import UnionType
 from typing import Any
@@ -93,4 +93,10 @@ class Output:
         return f"Answer again by calling {names}, or else with nothing but JSON{form}. The schemas are {schemas}"
 
 
-output_of = lru_cache(maxsize=256)(Output)
+def output_of(declared: object) -> Output:
+    if not isinstance(declared, Hashable):
+        raise ArgumentError(f"output= takes a class, or a union such as A | B, not {declared!r}.")
+    return _cached_output(declared)
+
+
+_cached_output = lru_cache(maxsize=256)(Output)

@@ -1,10 +1,11 @@
 """Reading the conversation, and summarizing its older turns when it has outgrown its budget."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from m4trix_trio import ContextView, Segment, strategies
+from m4trix_trio import ContextView, FoldCompactionError, Segment, strategies
 
-from .budget import BYTES_PER_TOKEN, FRAME_TOKENS, shortened, tokens_of, tokens_of_text
+from .budget import BYTES_PER_TOKEN, FRAME_TOKENS, shortened, tokens_of, tokens_of_text, without_files
 from .calls import Caller
 from .conversation import State, Turn, UserTurn, conversation
 from .model import ModelError
@@ -13,13 +14,23 @@ SUMMARIZE = "Summarize this conversation for your own later use. Keep facts, nam
 #: How much of a tool's result a summary is made from.
 RESULT_BYTES = 4000
 
-_VIEW = ContextView(conversation, count=tokens_of)
+
+def _tokens_without_files(turn: Turn | str) -> int:
+    """Older files are left out of a request before anything is summarized."""
+    return tokens_of(turn if isinstance(turn, str) else without_files(turn))
+
+
+_VIEW = ContextView(conversation, count=_tokens_without_files)
 _CURRENT_TURN = strategies.from_newest(UserTurn)
 
 
 async def compacted_conversation(caller: Caller) -> State:
     """If no whole summary can be had, the conversation is kept, and its oldest turns are left out of the request."""
-    ctx, summarizer = caller.ctx, Caller(caller.ctx, caller.model, SUMMARIZE, caller.budget)
+    ctx = caller.ctx
+    state: State = await ctx.read(conversation)
+    if sum(map(tokens_of, [state.summary or "", *(each.data for each in state.segments)])) <= caller.room:
+        return state
+    summarizer = Caller(ctx, caller.model, SUMMARIZE, caller.budget)
 
     async def summarize(summary: str | None, older: Sequence[Segment[Turn]]) -> str:
         quarter = max((summarizer.room - 2 * FRAME_TOKENS) // 4, 1)
@@ -30,11 +41,12 @@ async def compacted_conversation(caller: Caller) -> State:
                 raise ModelError("The summary was empty, or cut off.")
         return summary or ""
 
-    try:
-        options = {"budget": caller.room, "keep_from": _CURRENT_TURN, "summarize": summarize}
-        state: State = (await ctx.compact(conversation, view=_VIEW, **options)).state  # type: ignore[call-overload]
-    except ModelError:
-        state = await ctx.read(conversation)
+    with suppress(ModelError, FoldCompactionError):  # under `invoke` there is nowhere to store a summary
+        state = (
+            await ctx.compact(
+                conversation, view=_VIEW, budget=caller.room, keep_from=_CURRENT_TURN, summarize=summarize
+            )
+        ).state
     return state
 
 

@@ -150,7 +150,7 @@ class _NetworkCheck(_RunCheck):
         yield from super().check(index, event)
         if is_fold_checkpoint(event):
             return
-        if self.follows_terminal() and not _may_follow_terminal(event):
+        if self.follows_terminal() and not _may_follow_terminal(event) and not self.follows_emit_at_end():
             yield 13, "comes after a terminal event"
         if event.name in _LIFECYCLE:
             yield from self.check_ending(index, event)
@@ -194,6 +194,14 @@ class _NetworkCheck(_RunCheck):
         may_be_unstored = any(end.spec.name == name and end.spec.transient for end in self.network.terminal_events)
         if name and not may_be_unstored and not self.follows_terminal():
             yield 13, f'says that "{name}" ended the run, but no terminal event comes before it'
+
+    def follows_emit_at_end(self) -> bool:
+        """In a run that was cancelled or failed, an agent's last events may be from `emit_at_end`, and end nothing."""
+        end = self.events[-1]
+        if end.name not in RUN_END_NAMES or end.name == "m4trix:run.completed":
+            return False
+        last_events = self.events[self.index[self.published[-2].meta.event_id] : -1]
+        return all(each.meta.agent_id is not None for each in last_events)
 
     def follows_terminal(self) -> bool:
         if len(self.published) < 2:

@@ -50,6 +50,11 @@ def _quoted(names: Iterable[str]) -> str:
     return ", ".join(f'"{name}"' for name in names)
 
 
+def _is_built_in(spec: EventSpec) -> bool:
+    """The library's own events, such as `ModelEvents`, come in sets of which a network may use only some."""
+    return spec.type.__module__.startswith("m4trix_trio.")
+
+
 class _Check:
     def __init__(self, wiring: Wiring, routes: Routes) -> None:
         self.wiring = wiring
@@ -137,7 +142,7 @@ class _Check:
                     "Add the event to a channel's .events(), or publish to another channel."
                 )
                 yield WiringIssue("emit-not-accepted", message, agent.id, spec.name, names)
-            elif not agent.only_replies_with(spec.type) and not self.is_consumed(route):
+            elif not (agent.only_replies_with(spec.type) or _is_built_in(spec) or self.is_consumed(route)):
                 message = (
                     f'Agent "{agent.id}" emits "{spec.name}" on {_quoted(route.channels)}, where nothing takes it. '
                     "Declare it in replies= if it answers a request, or ignore this warning if you read it yourself."
@@ -153,7 +158,7 @@ class _Check:
         agent = binding.agent
         for name, spec in {name: spec for fold in agent.folds for name, spec in fold.specs.items()}.items():
             arrives = name in self.emitted or any(self.can_arrive(name, each) for each in self.wiring.channels.values())
-            if spec.transient or not (arrives or spec.reserved):
+            if spec.transient or not (arrives or _is_built_in(spec)):
                 why = "is transient, so it is never stored" if spec.transient else "nothing publishes"
                 folds = _quoted(fold.name for fold in agent.folds if name in fold.specs)
                 message = f'Agent "{agent.id}" folds "{name}" (in {folds}), which {why}.'

@@ -43,6 +43,10 @@ def changed(event, name=None, payload=None, channels=None, **meta):
     return StoredEvent.of(name or event.name, meta, payload or event.payload, channels or event.channels)
 
 
+def cancelled(end):
+    return changed(end, name="m4trix:run.cancelled", payload={"reason": "late"})
+
+
 def test_sound_runs_have_no_violations_even_unfinished(two_runs):
     assert check_history(two_runs) == check_history(two_runs, network=network) == []
     assert all(check_history(two_runs.events[:length], network=network) == [] for length in range(12))
@@ -64,7 +68,7 @@ def test_sound_runs_have_no_violations_even_unfinished(two_runs):
         (lambda e: [e[0], changed(e[1], channels=["side"])], "G2", True),
         (lambda e: e[1:], "G4", True),
         (lambda e: [*e[:4], e[5]], "G13", True),
-        (lambda e: [*e[:5], changed(e[5], name="m4trix:run.cancelled", payload={"reason": "late"})], "G13", True),
+        (lambda e: [*e[:4], changed(e[4], agent_id=None, depth=0), cancelled(e[5])], "G13", True),
         (lambda e: [*e[:5], changed(e[5], channels=["main"])], "G13", True),
         (lambda e: [e[0], changed(e[1], name="token")], "G8", True),
         (lambda e: [e[0], changed(e[1], name="work")], "G17", True),

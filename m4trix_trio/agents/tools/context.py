@@ -128,6 +128,11 @@ class ToolContext(Generic[Emits_contra]):
         tools = self._context.tools
         return tools.only(each for each in tools if each.name not in self._attempt.in_use)
 
+    @property
+    def max_event_bytes(self) -> float:
+        """`Context.max_event_bytes`."""
+        return self._context.max_event_bytes
+
     def declares(self, event_type: type) -> bool:
         """Whether this tool may emit events of this class."""
         return self._context.declares(event_type)

@@ -42,6 +42,8 @@ class Tool(Retries):
     output: Codec
     emits: Mapping[type, EventSpec] = attrs.Factory(dict)
     replies: frozenset[type] = frozenset()
+    #: Without a `ToolContext`, it cannot emit, ask or start a child.
+    takes_context: bool = True
     #: What `@tool` was put on. A tool of an MCP server has none.
     function: Callable[..., Any] | None = None
 
@@ -159,6 +161,7 @@ def tool(
             output=output_codec,
             emits={cls: own_spec(cls) for cls in told + answers},
             replies=frozenset(answers),
+            takes_context=takes_context,
             function=function,
             **attrs.asdict(Retries.of(tries)),
         )
