@@ -99,6 +99,8 @@ from .folds.views import ContextView, ViewResult
 from .observe.metrics import Metric
 from .observe.tracer import TracedInvocation, TracedModelCall, TracedRun, TracedToolCall, Tracer
 from .runtime.bridge import Bridge
+from .runtime.handles.channel_history import HistoryPage
+from .runtime.handles.context_feed import ContextFeed
 from .runtime.handles.feed import Feed, WireEvent
 from .runtime.handles.run import EventStream, Run
 from .runtime.network import AgentNetwork, PlaneOptions
@@ -130,6 +132,7 @@ __all__ = [
     "Context",
     "ContextBusyError",
     "ContextExpiredError",
+    "ContextFeed",
     "ContextFold",
     "ContextFoldDefinitionError",
     "ContextView",
@@ -154,6 +157,7 @@ __all__ = [
     "FoldDecodeError",
     "FoldReadError",
     "History",
+    "HistoryPage",
     "Inbox",
     "InvocationError",
     "Issue",

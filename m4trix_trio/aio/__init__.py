@@ -6,10 +6,11 @@ public names alone.
 
 from .to_asyncio import call, enter
 from .to_trio import call_trio, enter_trio
-from .wrappers import Bridge, EventReader, EventStream, Feed, History, Plane, Run, Session, Store, open
+from .wrappers import Bridge, ContextFeed, EventReader, EventStream, Feed, History, Plane, Run, Session, Store, open
 
 __all__ = [
     "Bridge",
+    "ContextFeed",
     "EventReader",
     "EventStream",
     "Feed",

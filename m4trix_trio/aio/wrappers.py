@@ -205,12 +205,29 @@ class Feed(_Iterator[m.Feed, list[m.WireEvent], list[m.WireEvent]]):
         return self._kept.pop() if self._kept else await self._step("next_within", seconds)
 
 
+class ContextFeed(_Iterator[m.ContextFeed, list[m.WireEvent], list[m.WireEvent]]):
+    """A `m4trix_trio.ContextFeed` for asyncio, with the same methods."""
+
+    def __init__(self, inner: m.ContextFeed) -> None:
+        super().__init__(inner)
+        self.start_id = inner.start_id
+
+    async def __anext__(self) -> list[m.WireEvent]:
+        return self._kept.pop() if self._kept else await self._step("__anext__")
+
+    async def next_within(self, seconds: float) -> list[m.WireEvent]:
+        """The next list, or an empty one if nothing comes in that time."""
+        return self._kept.pop() if self._kept else await self._step("next_within", seconds)
+
+
 class Bridge(_Wrapper[m.Bridge]):
     """A `m4trix_trio.Bridge` for asyncio, with the same methods."""
 
     decode_trigger = _direct(m.Bridge.decode_trigger)
     start = _entered(m.Bridge.start, Feed)
     start_once = _entered(m.Bridge.start_once, Feed)
+    history = _awaited(m.Bridge.history)
+    follow_context = _entered(m.Bridge.follow_context, ContextFeed)
     cancel_queued = _direct(m.Bridge.cancel_queued)
     cancel_by_id = _awaited(m.Bridge.cancel_by_id)
     questions = _awaited(m.Bridge.questions)

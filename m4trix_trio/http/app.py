@@ -20,6 +20,7 @@ from m4trix_trio import (
     explain_asyncio_error,
 )
 
+from .client_script import send_client_script
 from .endpoint import Endpoint
 from .exchange import Exchange
 from .origins import Origins
@@ -34,6 +35,9 @@ GivenPlane = Plane | aio.Plane | Callable[[], Plane | aio.Plane]
 GRACE = 2.5
 _ROUTES = {
     "": ("stream", "GET, POST"),
+    "/history": ("history", "GET"),
+    "/follow": ("follow", "GET"),
+    "/client.js": ("script", "GET"),
     "/reply": ("reply", "POST"),
     "/cancel": ("cancel", "POST"),
     "/questions": ("questions", "GET"),
@@ -164,6 +168,9 @@ class ExposedNetwork:
             return
         if request.method not in methods.split(", "):
             raise Refusal(405, "method_not_allowed", {"allow": methods})
+        if action == "script":  # it is the same for everyone, and an `import` can send no Authorization header
+            await send_client_script(exchange)
+            return
         request.state.principal = principal = None if self._auth is None else await self._auth(request)
         if not isinstance(principal, Principal | None):
             raise ArgumentError(f"auth must return a Principal or None, not a {type(principal).__name__}.")

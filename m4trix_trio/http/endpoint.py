@@ -22,13 +22,15 @@ from m4trix_trio.stores import StoreKey
 
 from . import ids
 from .clients import client_of
-from .exchange import Exchange
+from .conversations import history_as_json, write_followed
+from .exchange import Exchange, query_bytes
 from .origins import refuse_prefetch
 from .questions import page_as_json, wanted_page
 from .refusals import Refusal, invalid
 from .sse import end_unstarted, keep_alive, write_stream
 
 OnRequest = Callable[[Request, Any], Any]
+HISTORY_EVENTS = 100
 
 
 def _model_fields(model: Any) -> object:
@@ -47,6 +49,8 @@ class Endpoint:
     idempotency: ids.Idempotency
     trigger_events: Collection[type]
     on_request: OnRequest | None
+    request_to_context_id: ids.ChooseId | None
+    request_to_run_id: ids.ChooseId | None
     names: Collection[str] | None
     heartbeat: float
     on_busy: Literal["parallel", "queue", "reject", "interrupt"]
@@ -56,6 +60,7 @@ class Endpoint:
         request = exchange.request
         client = client_of(request) if principal is None else None
         if (last := ids.last_event(request)) is not None:
+            await self._check_may_use(request, last[0], principal)
             async with exchange.while_connected():
                 run = await self._attach(last[0], last[1], principal)
                 async with self.bridge.follow(run, after=last[2], client=client) as feed:
@@ -69,9 +74,14 @@ class Endpoint:
         context_id = await self._context_id(request, principal)
         payload = await self._start_event(request, body)
         start: Callable[..., AbstractAsyncContextManager[Feed]] = self.bridge.start
-        if key := request.headers.get("idempotency-key"):
-            context_id, run_id = await self.idempotency.ids(key, principal, context_id, body)
-            start = partial(self.bridge.start_once, run_id=run_id, cause=ids.fingerprint(key, body))
+        run_id = await ids.chosen_id(self.request_to_run_id, request, "runId")
+        if key := request.headers.get("idempotency-key", ""):
+            context_id, keys_run_id = await self.idempotency.ids(key, principal, context_id, body)
+            run_id = run_id or keys_run_id
+        if run_id is not None and context_id is not None:
+            start = partial(self.bridge.start_once, run_id=run_id, cause=ids.fingerprint(key or run_id, body))
+        elif run_id is not None:
+            start = partial(self.bridge.start, run_id=run_id)
         queued_as: tuple[str, str] | None = None
 
         async def while_queued(context_id: str, run_id: str) -> None:
@@ -98,29 +108,50 @@ class Endpoint:
                     await end_unstarted(exchange, *queued_as, error)
                 raise
 
+    async def history(self, exchange: Exchange, principal: Principal | None) -> None:
+        request = exchange.request
+        context_id = await self._context_to_read(request, principal)
+        after, limit = wanted_page(request, HISTORY_EVENTS)
+        before = query_bytes(request, "before").decode("latin-1") or None
+        if before and after:
+            raise invalid([Issue("before", "Expected before or after, not both")])
+        page = await self.bridge.history(context_id, principal=principal, before=before, after=after, limit=limit)
+        await exchange.respond(200, history_as_json(context_id, page, self.names), {"cache-control": "no-store"})
+
+    async def follow(self, exchange: Exchange, principal: Principal | None) -> None:
+        request = exchange.request
+        refuse_prefetch(request)
+        context_id = await self._context_to_read(request, principal)
+        after = request.headers.get("last-event-id") or query_bytes(request, "after").decode("latin-1") or None
+        following = self.bridge.follow_context(context_id, principal=principal, after=after, client=client_of(request))
+        async with exchange.while_connected(), following as feed:
+            await write_followed(exchange, context_id, feed, self.names, self.heartbeat, self.log)
+
     async def reply(self, exchange: Exchange, principal: Principal | None) -> None:
-        context_id, run_id = self._named_run(exchange.request)
+        context_id, run_id = await self._named_run(exchange.request, principal)
         await self.bridge.publish(await self._attach(context_id, run_id, principal), await exchange.body())
         await exchange.respond(202, b"{}", ids.headers(context_id, run_id))
 
     async def cancel(self, exchange: Exchange, principal: Principal | None) -> None:
-        context_id, run_id = self._named_run(exchange.request)
-        self._check_issued(context_id, principal)
+        context_id, run_id = await self._named_run(exchange.request, principal)
         await self.bridge.cancel_by_id(run_id, "client-cancel", context_id=context_id, principal=principal)
         await exchange.respond(202, b"{}", ids.headers(context_id, run_id))
 
     async def questions(self, exchange: Exchange, principal: Principal | None) -> None:
-        context_id = self._context_of_questions(exchange.request, principal)
+        context_id = await self._context_of_questions(exchange.request, principal)
         after, limit = wanted_page(exchange.request)
         page = await self.bridge.questions(principal=principal, context_id=context_id, after=after, limit=limit)
         await exchange.respond(200, page_as_json(page, principal), {"cache-control": "no-store"})
 
     async def answer(self, exchange: Exchange, principal: Principal | None) -> None:
-        context_id = self._context_of_questions(exchange.request, None) if principal is None else None
+        context_id = await self._context_of_questions(exchange.request, None) if principal is None else None
         await self.bridge.answer(await exchange.body(), principal=principal, context_id=context_id)
         await exchange.respond(202, b"{}")
 
-    def _context_of_questions(self, request: Request, principal: Principal | None) -> str | None:
+    async def _context_of_questions(self, request: Request, principal: Principal | None) -> str | None:
+        """A principal's questions may be of anyone's contexts, so the server chooses only for an anonymous client."""
+        if principal is None and (chosen := await self._chosen_context(request)):
+            return chosen
         context_id = ids.given_id(request, "x-context-id", "contextId")
         if principal is None:
             if context_id is None:
@@ -145,7 +176,17 @@ class Endpoint:
         except RecursionError:
             raise invalid([Issue("$", "Expected JSON that is less deeply nested")]) from None
 
+    async def _chosen_context(self, request: Request) -> str | None:
+        return await ids.chosen_id(self.request_to_context_id, request, "contextId")
+
+    async def _context_to_read(self, request: Request, principal: Principal | None) -> str:
+        if (context_id := await self._context_id(request, principal)) is None:
+            raise invalid([Issue("contextId", "Expected the id that the stream's headers gave")])
+        return context_id
+
     async def _context_id(self, request: Request, principal: Principal | None) -> str | None:
+        if chosen := await self._chosen_context(request):
+            return chosen
         context_id = ids.given_id(request, "x-context-id", "contextId")
         if context_id is None or principal is not None:
             return context_id
@@ -161,21 +202,21 @@ class Endpoint:
         if hasattr(store, "hold") and (hold := store.hold(StoreKey.of(context_id, principal), named=True)):
             hold.release()
 
-    def _named_run(self, request: Request) -> tuple[str, str]:
-        context_id, run_id = (
-            ids.given_id(request, "x-context-id", "contextId"),
-            ids.given_id(request, "x-run-id", "runId"),
-        )
+    async def _named_run(self, request: Request, principal: Principal | None) -> tuple[str, str]:
+        context_id = ids.given_id(request, "x-context-id", "contextId") or await self._chosen_context(request)
+        run_id = ids.given_id(request, "x-run-id", "runId")
         if context_id is None or run_id is None:
             raise invalid(
                 [Issue("runId" if context_id else "contextId", "Expected the id that the stream's headers gave")]
             )
+        await self._check_may_use(request, context_id, principal)
         return context_id, run_id
 
     async def _attach(self, context_id: str, run_id: str, principal: Principal | None) -> Run:
-        self._check_issued(context_id, principal)
         return await self.plane.attach(run_id, context_id=context_id, principal=principal)
 
-    def _check_issued(self, context_id: str, principal: Principal | None) -> None:
-        if principal is None and not ids.ISSUED.fullmatch(context_id):
+    async def _check_may_use(self, request: Request, context_id: str, principal: Principal | None) -> None:
+        """For a request that names a run. If the server chooses a context for it, it has no other."""
+        chosen = await self._chosen_context(request)
+        if not (context_id == chosen if chosen else principal is not None or ids.ISSUED.fullmatch(context_id)):
             raise Refusal(404, "run_not_found")

@@ -2,9 +2,11 @@
 
 import hashlib
 import hmac
+import inspect
 import re
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from decimal import Decimal
 from urllib.parse import quote, unquote
@@ -20,6 +22,8 @@ from .refusals import Refusal, invalid
 
 #: The form of the context ids that a server issues, which are 128 bits that nobody can guess.
 ISSUED = re.compile(r"[0-9a-f]{32}")
+
+ChooseId = Callable[[Request], str | Awaitable[str | None] | None]
 
 MIN_ANONYMOUS_KEY = 16
 _SECRET = StoreKey("m4trix:http", "idempotency-secret")
@@ -43,6 +47,18 @@ def given_id(request: Request, header: str, parameter: str) -> str | None:
         return StoreKey.of(id).context_id if id else None
     except (ArgumentError, UnicodeError):
         raise invalid([Issue(parameter, "Expected URI-encoded UTF-8 text of at most 1024 bytes")]) from None
+
+
+async def chosen_id(choose: ChooseId | None, request: Request, name: str) -> str | None:
+    """The id that the app's own function gives, if any. That may come from a header, so a bad one is a bad request."""
+    id = None if choose is None else choose(request)
+    id = await id if inspect.isawaitable(id) else id
+    if not isinstance(id, str | None):
+        raise ArgumentError(f"The function that chooses the {name} must return a string or None, not {id!r}.")
+    try:
+        return StoreKey.of(id).context_id if id else None
+    except ArgumentError:
+        raise invalid([Issue(name, "Expected text of at most 1024 bytes")]) from None
 
 
 def last_event(request: Request) -> tuple[str, str, str] | None:

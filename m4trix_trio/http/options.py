@@ -19,7 +19,7 @@ from m4trix_trio import (
 from .ag_ui import AgUiEndpoint, check_triggers
 from .app import Auth, ExposedNetwork, Resources, log_error
 from .endpoint import Endpoint, OnRequest
-from .ids import Idempotency
+from .ids import ChooseId, Idempotency
 from .origins import Origins
 
 MAX_DURATION = 600.0
@@ -39,6 +39,9 @@ def expose(
     events: Iterable[type | str] | None = None,
     inbound_events: Iterable[type] = (),
     on_request: OnRequest | None = None,
+    request_to_context_id: ChooseId | None = None,
+    request_to_run_id: ChooseId | None = None,
+    show_start_events: bool = False,
     on_busy: Literal["parallel", "queue", "reject", "interrupt"] = "queue",
     allowed_origins: Iterable[str] = (),
     heartbeat: float = 15.0,
@@ -75,8 +78,11 @@ def expose(
         raise ArgumentError("auth must be an `async def` function of the request.")
     if isinstance(heartbeat, bool) or not isinstance(heartbeat, int | float) or not heartbeat > 0:
         raise ArgumentError(f"heartbeat must be a number of seconds above 0, or math.inf, not {heartbeat!r}.")
+    for option, choose in ("request_to_context_id", request_to_context_id), ("request_to_run_id", request_to_run_id):
+        if choose is not None and not callable(choose):
+            raise ArgumentError(f"{option} must be a function of the request, not {choose!r}.")
     bridging: dict[str, Any] = {"trigger_events": triggers, "inbound_events": inbound}
-    bridging |= {"reconnect_window": reconnect_window, "max_runs": max_runs}
+    bridging |= {"reconnect_window": reconnect_window, "max_runs": max_runs, "show_start_events": show_start_events}
     if max_runs_per_user is not None:
         bridging["max_runs_per_user"] = max_runs_per_user
     network.check_bridge(name, **bridging)
@@ -92,6 +98,8 @@ def expose(
             idempotency=Idempotency(plane.store),
             trigger_events=triggers,
             on_request=on_request,
+            request_to_context_id=request_to_context_id,
+            request_to_run_id=request_to_run_id,
             names=names,
             heartbeat=heartbeat,
             on_busy=on_busy,

@@ -13,12 +13,12 @@ from .refusals import invalid
 DEFAULT_LIMIT = 50
 
 
-def wanted_page(request: Request) -> tuple[str | None, int]:
+def wanted_page(request: Request, default_limit: int = DEFAULT_LIMIT) -> tuple[str | None, int]:
     """Return the cursor and the limit."""
     limit = query_bytes(request, "limit")
     if limit and not re.fullmatch(rb"[1-9][0-9]{0,8}", limit):
         raise invalid([Issue("limit", "Expected a whole number from 1")])
-    return query_bytes(request, "after").decode("latin-1") or None, int(limit or DEFAULT_LIMIT)
+    return query_bytes(request, "after").decode("latin-1") or None, int(limit or default_limit)
 
 
 def page_as_json(page: QuestionPage, reader: Principal | None) -> bytes:

@@ -38,6 +38,11 @@ _FAILURES = {
 }
 
 
+def is_wanted(event: WireEvent, names: Collection[str] | None) -> bool:
+    """`names` keeps only those events, beside the runtime's own."""
+    return names is None or event.name in names or event.name.startswith("m4trix:")
+
+
 async def write_stream(
     exchange: Exchange,
     feed: Feed,
@@ -45,7 +50,6 @@ async def write_stream(
     heartbeat: float,
     log: Callable[[str, Exception], None],
 ) -> None:
-    """`names` keeps only those events, beside the runtime's own."""
     context_id, run_id = encoded(feed.run.context_id), encoded(feed.run.id)
     prefix = f"id: {context_id}/{run_id}/".encode()
     if not exchange.begun:
@@ -56,7 +60,7 @@ async def write_stream(
     batch, due = feed.ready(), trio.current_time()
     while True:
         for event in batch:
-            if names is None or event.name in names or event.name.startswith("m4trix:"):
+            if is_wanted(event, names):
                 id_line = b"" if event.id is None else b"%s%s\n" % (prefix, encoded(event.id).encode())
                 frames.append(b"%sevent: %s\ndata: %s\n\n" % (id_line, event.name.encode(), event.json))
         last = bool(batch) and batch[-1].ends_run

@@ -36,9 +36,12 @@ from ..core.events import listed, outside_spec, own_spec
 from ..core.limits import LimitOptions, Limits
 from ..core.principal import Principal
 from ..stores import StoreKey
+from ..stores.interface import check_read
 from ..wiring.routes import Route, Routes
 from ..wiring.setup import MAIN, Channel
 from .arrival import Starter, WhileQueued, calling, raise_why_not_started
+from .handles.channel_history import ChannelHistory, HistoryPage
+from .handles.context_feed import ContextFeed, follow_context
 from .handles.feed import Feed
 from .handles.follower import Follower, follow
 from .handles.locator import Locator, known_here
@@ -119,11 +122,13 @@ class BridgeOptions(LimitOptions, total=False):
     inbound_events: Iterable[type]
     #: A run that it started is cancelled with "client-abort" after this long with no reader. By default 30 s.
     reconnect_window: float
-    #: Past this many of its runs, live or in line, `start` raises `TooManyRunsError`. So does `follow`, past
-    #: this many feeds of its own.
+    #: Past this many of its runs, live or in line, `start` raises `TooManyRunsError`. So do `follow` and
+    #: `follow_context`, each past this many feeds of its own.
     max_runs: float
     #: The same for each user: a principal, or else a `client`, or else an anonymous context.
     max_runs_per_user: float
+    #: Whether `history` and `follow_context` also give the trigger event that each run began with. By default not.
+    show_start_events: bool
 
 
 class BridgePlan:
@@ -139,6 +144,7 @@ class BridgePlan:
         reconnect_window: float = 30.0,
         max_runs: float = math.inf,
         max_runs_per_user: float = math.inf,
+        show_start_events: bool = False,
         **limits: Unpack[LimitOptions],
     ) -> None:
         if not channel.proxies:
@@ -159,6 +165,7 @@ class BridgePlan:
         self.window = checks.amount("reconnect_window", reconnect_window, zero=True)
         self.max_runs = checks.count("max_runs", max_runs)
         self.max_runs_per_user = checks.count("max_runs_per_user", max_runs_per_user)
+        self.start_names = set(self.triggers if checks.instance("show_start_events", show_start_events, bool) else ())
         Limits().override(
             limits, beside="trigger_events, inbound_events, reconnect_window, max_runs, max_runs_per_user"
         )
@@ -176,6 +183,7 @@ class Bridge:
         self._runs = Quota("live runs", plan.max_runs, plan.max_runs_per_user)
         # Counted apart from the runs, so that a client can come back to its run when no more may start.
         self._followers = Quota("resumed streams", plan.max_runs, plan.max_runs_per_user)
+        self._context_followers = Quota("streams that follow a context", plan.max_runs, plan.max_runs_per_user)
 
     def decode_trigger(self, data: object) -> Any:
         """Return the start event in the data: the payload if there is one trigger event, and else `{name, payload}`."""
@@ -279,6 +287,42 @@ class Bridge:
                     raise UnknownRunError(f"Run {run.id!r} has no stored event.")
                 yield Feed(run, reader, self._env.routes, reader.start_id)
 
+    async def history(
+        self,
+        context_id: str,
+        *,
+        principal: Principal | None = None,
+        before: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> HistoryPage:
+        """A page of the context's stored events on the channel: the newest, or those before or after a cursor.
+
+        It has at most 1,000. Raises `EventValidationError` for a cursor that is not one.
+        """
+        check_read(limit, before, after)
+        return await self._history_of(context_id, principal).page(before, after, limit)
+
+    @asynccontextmanager
+    async def follow_context(
+        self,
+        context_id: str,
+        *,
+        principal: Principal | None = None,
+        after: str | None = None,
+        client: str | None = None,
+    ) -> AsyncIterator[ContextFeed]:
+        """Read the events on the channel of all the context's runs, from its beginning or a cursor, and then live.
+
+        It has the transient events of the runs that it can reach, and counts as a reader for the reconnect window.
+        """
+        await trio.lowlevel.checkpoint()
+        check_read(None, None, after)
+        log = self._history_of(context_id, principal)
+        with self._context_followers.held_by(_user(principal, client, context_id)):
+            async with follow_context(self._services, log, after) as feed:
+                yield feed
+
     def cancel_queued(self, run_id: str, reason: str, *, context_id: str, principal: Principal | None = None) -> bool:
         """Cancel a run that is waiting for its turn in this plane, and return whether there was one."""
         waiting = self._services.table.find_waiting(StoreKey.of(context_id, principal), run_id)
@@ -340,6 +384,12 @@ class Bridge:
         question = await desk.find(message.id, wanted)
         with _issues_under_payload():
             await desk.answer_found(question, _payload_of(data, message.payload), message.name, principal)
+
+    def _history_of(self, context_id: str, principal: Principal | None) -> ChannelHistory:
+        self._check_sends()
+        return ChannelHistory(
+            self._env.store, StoreKey.of(context_id, principal), self._plan.channel, self._plan.start_names
+        )
 
     def _decode(self, data: object, allowed: dict[str, Route]) -> tuple[Any, Route, str | None]:
         data = data.encode(errors="surrogatepass") if isinstance(data, str) else data

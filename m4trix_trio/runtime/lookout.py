@@ -1,6 +1,6 @@
-"""One look in a SQL store for all who follow runs that this plane does not have.
+"""One look in a SQL store for all who follow a context, or a run that this plane does not have.
 
-However many wait, the store is asked one question in each round. With nobody waiting, it is not asked at all.
+However many wait, each round asks the store one question of each kind. With nobody waiting, it asks none.
 """
 
 import math
@@ -12,8 +12,8 @@ import trio
 
 from ..core.scheduling import Wakeup, ungrouped
 from ..observe.log import Log
-from ..stores.interface import timed_out
-from ..stores.ledger import Glance, Ledger, RunKey
+from ..stores.interface import StoreKey, timed_out
+from ..stores.ledger import ContextGlance, Glance, Ledger, RunKey
 
 T = TypeVar("T")
 
@@ -39,10 +39,25 @@ class Watch:
             self.news.set()
 
 
+class ContextWatch:
+    """What one task has been told of one context."""
+
+    def __init__(self, news: Wakeup) -> None:
+        #: None until the first look.
+        self.glance: ContextGlance | None = None
+        self._news = news
+
+    def show(self, glance: ContextGlance) -> None:
+        if glance != self.glance:
+            self.glance = glance
+            self._news.set()
+
+
 class Lookout:
     def __init__(self, ledger: Ledger, timeout: float, log: Log, is_closing: Callable[[], bool]) -> None:
         self._ledger, self._timeout, self._log, self._is_closing = ledger, timeout, log, is_closing
         self._watches: dict[RunKey, dict[Watch, None]] = {}
+        self._context_watches: dict[ContextWatch, StoreKey] = {}
         self._has_watches, self._has_changed = Wakeup(), Wakeup()
         ledger.report_changes(self._has_changed)
         self._next_note = -math.inf
@@ -56,7 +71,7 @@ class Lookout:
             async with trio.open_nursery() as self._nursery:
                 task_status.started()
                 while True:
-                    while not self._watches:
+                    while not self._watches and not self._context_watches:
                         await self._has_watches.wait()
                     began = trio.current_time()
                     await self._look()
@@ -86,6 +101,17 @@ class Lookout:
             if not self._watches[run]:
                 del self._watches[run]
 
+    @contextmanager
+    def watching_context(self, key: StoreKey, news: Wakeup) -> Iterator[ContextWatch]:
+        """`news` is set when the context's history changes, or the owners of its runs."""
+        self._context_watches[watch := ContextWatch(news)] = key
+        self._has_watches.set()
+        self._has_changed.set()
+        try:
+            yield watch
+        finally:
+            del self._context_watches[watch]
+
     def wake(self, run: RunKey) -> None:
         for watch in self._watches.get(run, ()):
             watch.news.set()
@@ -112,15 +138,22 @@ class Lookout:
         # A watch that begins during the look waits for the next, since this one may be older than what it knows.
         watches = [watch for each in self._watches.values() for watch in each]
         try:
-            glances = await self.glance(list(self._watches))
+            glances = await self.glance(list(self._watches)) if watches else {}
             for watch in watches:
                 watch.show(glances.get(watch.run))
+            await self._look_at_contexts()
             await self._note_clients({each.run for each in watches if each.is_client and _has_owner(each)})
             self._is_failing = False
         except Exception as error:
             if not self._is_failing:
                 self._log.error("The plane could not look at the runs that its readers follow for now.", error)
             self._is_failing = True
+
+    async def _look_at_contexts(self) -> None:
+        if watches := dict(self._context_watches):
+            glances = await self.in_time(self._ledger.glance_at_contexts(set(watches.values())))
+            for watch, key in watches.items():
+                watch.show(glances.get(key) or ContextGlance())
 
     async def _note_clients(self, runs: Collection[RunKey]) -> None:
         """The plane that started a run cancels it once it has no client, and cannot see those who read the store."""

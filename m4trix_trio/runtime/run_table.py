@@ -6,7 +6,8 @@ store's, which has the runs of all planes (G25).
 """
 
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, Iterator, MutableMapping
+from contextlib import contextmanager
 from typing import Any
 
 import trio
@@ -55,6 +56,7 @@ class RunTable:
         self.remembered: OrderedDict[tuple[StoreKey, str], Outcome] = OrderedDict()
         self._refs: dict[LiveRun, RunRef] = {}
         self._on_restored: Callable[[tuple[StoreKey, str]], None] | None = None
+        self._watchers: dict[StoreKey, list[Callable[[LiveRun | None], None]]] = {}
         self.is_closing = False
         self.dropped_events = 0
         self._on_turn_free: Callable[[], None] | None = None
@@ -67,6 +69,27 @@ class RunTable:
     def on_restored(self, callback: Callable[[tuple[StoreKey, str]], None]) -> None:
         """Call this with the context and the id of each run that is read back from the store."""
         self._on_restored = callback
+
+    @contextmanager
+    def watching(self, key: StoreKey, callback: Callable[[LiveRun | None], None]) -> Iterator[None]:
+        """Call this with each of the context's runs that is here or begins here, and with None as the plane closes."""
+        self.check_open()
+        self._watchers.setdefault(key, []).append(callback)
+        try:
+            for run in (*self._live.get(key, {}).values(), *self._resting.get(key, {}).values()):
+                if run.state.has_started:
+                    callback(run)
+            yield
+        finally:
+            self._watchers[key].remove(callback)
+            if not self._watchers[key]:
+                del self._watchers[key]
+
+    def announce(self, run: LiveRun) -> None:
+        """The run is about to give its first event here."""
+        if self._watchers:
+            for callback in self._watchers.get(run.spec.key, ()):
+                callback(run)
 
     def ref(self, run: LiveRun) -> RunRef:
         if run.outcome is not None:
@@ -206,6 +229,9 @@ class RunTable:
             await self._before_stopping(reason)
         self.stop(self.waiting_runs() + self.live_runs(), reason)
         await self._until_empty()
+        for callbacks in self._watchers.values():
+            for callback in callbacks:
+                callback(None)
 
     def stop(self, runs: list[LiveRun], reason: str) -> None:
         """Parents go first, since whether a child is handed over depends on them."""

@@ -138,6 +138,16 @@ class Glance(msgspec.Struct, frozen=True, gc=False):
     last_event_id: str | None
 
 
+class ContextGlance(msgspec.Struct, frozen=True, gc=False):
+    """What someone who follows a whole context needs to know of it."""
+
+    #: Together, these change whenever its history does.
+    generation: str = ""
+    size: int = 0
+    #: The id and the owner of each run that has started, is unfinished and has an owner.
+    owned_runs: frozenset[tuple[str, str]] = frozenset()
+
+
 class Ledger(QuestionStore, Protocol):
     """A store's `ledger`. Every call can be repeated."""
 
@@ -178,6 +188,9 @@ class Ledger(QuestionStore, Protocol):
 
     async def glance(self, runs: Collection[RunKey]) -> dict[RunKey, Glance]:
         """One look at many runs. Those that are not unfinished are left out."""
+
+    async def glance_at_contexts(self, keys: Collection[StoreKey]) -> dict[StoreKey, ContextGlance]:
+        """One look at many contexts. Those that the store does not have are left out."""
 
     async def note_clients(self, runs: Collection[RunKey]) -> None:
         """Store that a client is reading each of these runs now."""

@@ -67,7 +67,9 @@ class AgUiEndpoint(Endpoint):
             raise Refusal(405, "method_not_allowed", {"allow": "POST"})
         given = read_input(await exchange.body())
         response = Response(exchange, given, self.heartbeat)
-        call = _Call(exchange, given, response, principal, await self._context_of_thread(given.thread_id, principal))
+        chosen = await self._chosen_context(exchange.request)
+        context_id = chosen or await self._context_of_thread(given.thread_id, principal)
+        call = _Call(exchange, given, response, principal, context_id)
         interrupts = [InterruptId.parse(entry.interrupt_id) for entry in given.resume or ()]
         if len({each.run_id for each in interrupts}) > 1:
             raise invalid([Issue("resume", "Expected the interrupts of one run")])

@@ -162,6 +162,7 @@ class LiveRun:
         self._parts = RunParts(
             env, spec, state, *parts, self._admit, self.end, self._spawn, self._new_child, self._own_questions
         )
+        env.runs.announce(self)
         if isinstance(start, Restored):
             for binding, envelopes in start.queues.items():
                 mailbox = self._open_mailbox(binding)

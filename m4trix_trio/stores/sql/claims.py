@@ -9,7 +9,7 @@ from ...core.envelope import StoredEvent
 from ...core.errors import StoreFormatError
 from ...core.scheduling import Wakeup
 from ..interface import ANY, AnyHead, EventPage, StoreKey
-from ..ledger import NOBODY, Claim, ClaimLostError, Entry, Glance, Log, Record, RunKey, Standing
+from ..ledger import NOBODY, Claim, ClaimLostError, ContextGlance, Entry, Glance, Log, Record, RunKey, Standing
 from ..questions import Answer, QuestionFilter, QuestionPlace, StoredQuestion
 from . import questions
 from .database import Connection
@@ -179,6 +179,22 @@ class SqlLedger:
             }
 
         return await self._threads.read(look)
+
+    async def glance_at_contexts(self, keys: Collection[StoreKey]) -> dict[StoreKey, ContextGlance]:
+        query = (
+            "SELECT given.namespace, given.name, generation, size, claims.run_id, owner FROM given CROSS JOIN contexts"
+            f" LEFT JOIN claims ON claims.context = contexts.id AND owner <> '{NOBODY}' AND {_HAS_EVENTS}"
+            " WHERE contexts.namespace = given.namespace AND context_id = given.name"
+        )
+        rows = await self._threads.read(lambda db: db.with_rows("namespace, name", list(keys), query))
+        found: dict[StoreKey, tuple[str, int, set[tuple[str, str]]]] = {}
+        for namespace, name, generation, size, run_id, owner in rows:
+            runs = found.setdefault(StoreKey(namespace, name), (generation, size, set()))[2]
+            if run_id is not None:
+                runs.add((run_id, owner))
+        return {
+            key: ContextGlance(generation, size, frozenset(runs)) for key, (generation, size, runs) in found.items()
+        }
 
     async def note_clients(self, runs: Collection[RunKey]) -> None:
         def note(db: Connection) -> None:
