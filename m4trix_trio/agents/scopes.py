@@ -23,7 +23,10 @@ from ..core.envelope import Envelope
 from ..core.errors import InvocationError
 from ..core.tasks import start_order
 
-Kind = Literal["emit", "request", "question", "wait", "sleep", "step", "tool", "child", "compaction", "read", "usage"]
+#: An "attempt" is no effect. It marks in the log where a rerun began, for those who read it.
+Kind = Literal[
+    "emit", "request", "question", "wait", "sleep", "step", "tool", "child", "compaction", "read", "usage", "attempt"
+]
 #: How an effect ended. After "retried" or "cancelled" it has no outcome, and a rerun does it again.
 State = Literal["succeeded", "failed", "retried", "cancelled"]
 #: Gives a stored input as today's classes would write it.

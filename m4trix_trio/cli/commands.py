@@ -17,6 +17,7 @@ from m4trix_trio import NetworkWiringError, Principal, UnknownSessionError
 from m4trix_trio.stores import RunQuery, StoreKey
 
 from . import chat, inspect, questions, runs, usage
+from .console.export import write_html
 from .database import Database
 from .loading import load, load_network, load_networks
 from .models import choose_model
@@ -112,7 +113,7 @@ def inspect_session(
     async def show() -> None:
         async with inspect.open_stored(db, key) as store:
             if html:
-                await inspect.write_html(store, key, html)
+                await write_html(store, key, html)
             else:
                 await inspect.each_event(store, key, inspect.print_json if as_json else inspect.print_line)
 
@@ -294,6 +295,30 @@ def answer(
     principal = None if by is None else Principal(by, {"roles": list(roles)})
     data = sys.stdin.buffer.read() if payload == "-" else payload
     trio.run(questions.answer, db, load_networks(target), question_id, data, name, principal)
+
+
+@commands.command()
+@click.argument("target", metavar="[MODULE:NAME]", required=False)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1. By default a free one.")
+@click.option("--open", "opens", is_flag=True, help="Open it in your browser.")
+@db_option
+def ui(target: str | None, port: int, opens: bool, db: Database) -> None:
+    """Serve a console for runs, questions and usage, and print its URL. It runs no agent.
+
+    Given MODULE:NAME, it also draws the network, answers questions and cancels runs. Otherwise it only reads.
+    """
+    from .console.server import open_console
+
+    networks = [] if target is None else load_networks(target)
+
+    async def show() -> None:
+        async with open_console(db, networks, port) as url:
+            print(url, flush=True)
+            if opens:
+                await trio.to_thread.run_sync(click.launch, url, abandon_on_cancel=True)
+            await trio.sleep_forever()
+
+    trio.run(show)
 
 
 @commands.command()

@@ -1,19 +1,15 @@
 """Reading stored sessions, a page at a time, with nothing written."""
 
 import datetime
-import os
 import sys
-import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from importlib import resources
-from pathlib import Path
 
 import click
 import msgspec
 
 from m4trix_trio import StoredEvent, StoreFormatError
-from m4trix_trio.stores import START, RunQuery, Store, StoreKey
+from m4trix_trio.stores import START, RunQuery, SqlStore, Store, StoreKey
 
 from .database import Database
 from .terminal import as_line, as_text, note
@@ -23,7 +19,7 @@ PRINCIPALS_SHOWN = 10
 
 
 @asynccontextmanager
-async def open_stored(db: Database, key: StoreKey) -> AsyncIterator[Store]:
+async def open_stored(db: Database, key: StoreKey) -> AsyncIterator[SqlStore]:
     """The store, if it has this session. A missing file is not made."""
     if not db.is_missing:
         async with db.open(read_only=True) as store:
@@ -61,27 +57,6 @@ def print_line(event: StoredEvent) -> None:
 
 def print_json(event: StoredEvent) -> None:
     sys.stdout.buffer.write(as_text(event.to_json().decode()).encode() + b"\n")
-
-
-async def write_html(store: Store, key: StoreKey, path: Path) -> None:
-    """The page draws itself from the events, which it holds as JSON that no text can break out of."""
-    head, tail = resources.files(__package__).joinpath("timeline.html").read_bytes().split(b"<!--events-->")
-    if os.path.exists(path) and not os.path.isfile(path):  # noqa: ASYNC240
-        raise click.ClickException(f"--html needs an ordinary file, and {path} is not one.")
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # a failed read leaves an older page as it is
-            draft = Path(folder, "page")
-            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as page:  # noqa: ASYNC230
-                page.write(head)
-                await each_event(store, key, lambda event: page.write(_for_html(event)))
-                page.write(tail)
-            os.replace(draft, path)
-    except OSError as error:  # its own text names the temporary file
-        raise click.ClickException(f"--html cannot write {path}: {error.strerror or error}.") from error
-
-
-def _for_html(event: StoredEvent) -> bytes:
-    return event.to_json().replace(b"<", rb"\u003c") + b"\n"
 
 
 async def list_sessions(db: Database, namespace: str) -> None:

@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from m4trix_trio import AgentNetwork, EventValidationError, Principal, QuestionInfo, UnknownQuestionError
+from m4trix_trio.stores import Store
 
 from .database import Database
 from .runs import print_json
@@ -54,16 +55,26 @@ async def answer(
     db: Database, networks: Sequence[AgentNetwork], id: str, data: str | bytes, name: str | None, by: Principal | None
 ) -> None:
     async with db.open(read_only=True), db.open() as store:  # the first refuses a store that does not exist
-        for network in networks:
-            with suppress(UnknownQuestionError):
-                try:
-                    await network.inbox(store).answer_raw(id, data, by, name=name)
-                except EventValidationError as error:
-                    raise click.ClickException(f"{_faults(error)} The question is still open.") from None
-                print(f"The answer to {as_line(id)} is stored.")
-                return
-    whose = "" if by is None else f" that {by.id!r} may answer"
-    raise click.ClickException(f"This network has no question {id!r} in {db}{whose}. `m4trix questions` lists them.")
+        if not await answer_in(store, networks, id, data, name, by):
+            whose = "" if by is None else f" that {by.id!r} may answer"
+            raise click.ClickException(
+                f"This network has no question {id!r} in {db}{whose}. `m4trix questions` lists them."
+            )
+    print(f"The answer to {as_line(id)} is stored.")
+
+
+async def answer_in(
+    store: Store, networks: Sequence[AgentNetwork], id: str, data: str | bytes, name: str | None, by: Principal | None
+) -> bool:
+    """Return False if none of the networks has the question."""
+    for network in networks:
+        with suppress(UnknownQuestionError):
+            try:
+                await network.inbox(store).answer_raw(id, data, by, name=name)
+            except EventValidationError as error:
+                raise click.ClickException(f"{_faults(error)} The question is still open.") from None
+            return True
+    return False
 
 
 def _faults(error: EventValidationError) -> str:

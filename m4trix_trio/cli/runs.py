@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from m4trix_trio import AgentNetwork, Principal, RunInfo, UnknownRunError
-from m4trix_trio.stores import RunQuery, list_runs
+from m4trix_trio.stores import RunQuery, Store, list_runs
 
 from .database import Database
 from .terminal import as_line, as_text, note
@@ -93,14 +93,18 @@ async def cancel_run(db: Database, query: RunQuery, run_id: str, principal: Prin
         return
     if context_id is None or db.is_missing:  # with a context, it may be a run that stands in line and is not listed yet
         raise unknown_run(db, run_id)
-    # A network of its own name touches no run but the one that it is asked to cancel.
-    network = AgentNetwork.setup(lambda net: None, name="m4trix cancel")
-    async with db.open() as store, network.run(store=store) as plane:
+    async with db.open() as store:
         try:
-            await plane.cancel(run_id, context_id=context_id, principal=principal, reason=reason)
+            await cancel_in(store, run_id, context_id, principal, reason)
         except UnknownRunError:
             raise unknown_run(db, run_id) from None
     print(f"The cancellation of run {as_line(repr(run_id))} is stored.")
+
+
+async def cancel_in(store: Store, run_id: str, context_id: str, principal: Principal | None, reason: str) -> None:
+    """A network of its own name touches no run but the one that it is asked to cancel."""
+    async with AgentNetwork.setup(lambda net: None, name="m4trix cancel").run(store=store) as plane:
+        await plane.cancel(run_id, context_id=context_id, principal=principal, reason=reason)
 
 
 def print_json(value: object) -> None:

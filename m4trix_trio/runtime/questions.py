@@ -143,6 +143,10 @@ class QuestionDesk:
         payload = parse_listing_issues(spec.codec, data, self.max_event_bytes)
         await self._store(question, name, spec.codec.encode(payload, self.max_event_bytes)[1], by, spec)
 
+    async def answer_types(self, id: str) -> dict[str, type]:
+        question = await self.find(id, self._filter(None))
+        return {name: self._expected(question, name, None).type for name in question.expects}
+
     async def reply(self, key: StoreKey, id: str, name: str, data: bytes, spec: EventSpec) -> None:
         """An event that is published into a run with a question's id is an answer by the run's principal."""
         by = None if key.principal_id is None else Principal(key.principal_id)
@@ -191,6 +195,10 @@ class Inbox:
     def questions(self, by: Principal | None = None, context_id: str | None = None) -> Listing[QuestionInfo]:
         """As `Plane.questions`."""
         return self._desk.list(by, context_id)
+
+    async def answer_types(self, id: str) -> dict[str, type]:
+        """The class of each event that would answer this open question, by the event's name."""
+        return await self._desk.answer_types(id)
 
     async def answer(self, id: str, payload: object, by: Principal | None = None) -> None:
         """As `Plane.answer`. The run goes on in a plane that is open, or in the next that opens with `recover`."""

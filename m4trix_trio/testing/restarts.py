@@ -102,7 +102,7 @@ class Restarts:
                 yield event.event_id, f'agent "{event.meta.agent_id}" emitted "{event.name}"'
         for _, data in () if write.entry is None else write.entry.effects:
             record = msgspec.json.decode(data, type=EffectRecord)
-            if not record.event:
+            if not record.event and record.kind != "attempt":
                 id = record.agent, record.trigger, record.scope, record.key, record.state
                 name = f' "{record.name}"' if record.kind in ("step", "tool", "child") and record.name else ""
                 what = self._names.setdefault(record.key, f"{record.kind}{name}")

@@ -220,13 +220,9 @@ def test_stored_text_stays_text_in_the_terminal_and_in_the_page(m4trix, tmp_path
     html = tmp_path / "page.html"
     assert m4trix("inspect", session_id, "--html", html) == ("", "", 0)
     page = Page(chromium(tmp_path, "--dump-dom", html.as_uri()))
-    assert (page.texts("title"), page.texts("img")) == ([f"Session {session_id}"], [])
-    assert page.texts("div", "lane") == ["outside and runtime", "model", "tools"]
-    assert json.loads(page.texts("pre")[0]) == {"text": NASTY}
-    assert (len(page.texts("path")), "30 tokens" in page.texts("small")[0]) == (
-        1 + 4,
-        True,
-    )  # the head, and four arrows
+    assert (page.texts("title")[0].split()[0], page.texts("img")) == ("Run", [])
+    assert page.texts("button", "lane") == ["outside", "model"]
+    assert page.texts("span", "string") == [f'"{NASTY}"']
 
 
 def test_check_and_graph(m4trix, tmp_path):

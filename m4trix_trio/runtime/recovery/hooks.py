@@ -25,6 +25,7 @@ from ..run.environment import Prepared
 from ..run.hooks import FindChild, NewSpec
 from ..run.parts import ChildRun, RunParts
 from ..run.replies import Exchange
+from . import records
 from .effects import InvocationEffects, Recorder
 from .journal import Closed, Finished, Note
 from .past import Rerun
@@ -86,7 +87,8 @@ class RecoveryHooks:
             self._rerun, self.attempt = rerun, rerun.attempt
             await run.before_rerun()
             # Its attempt and the run's strike are stored only now, so a run that never got its turn is not blamed.
-            self._last_note = run.note(None)
+            ids, at = (self._agent_id, self._trigger.seq), round(records.wall_clock(), 3)
+            self._last_note = run.note(records.EffectRecord(*ids, "attempt", at=at, number=self.attempt))
         if not run.is_stored(self._last_note):
             await run.stored(self._last_note)
         try:

@@ -68,7 +68,10 @@ class Unfinished(_Record):
 
 
 class EffectRecord(_Record):
-    """A line of a run's effect log: the beginning of an effect, or with a `state` its end."""
+    """A line of a run's effect log: the beginning of an effect, or with a `state` its end.
+
+    `LoggedEffect` is its public form.
+    """
 
     #: The invocation: its agent, and the place of its trigger.
     agent: str

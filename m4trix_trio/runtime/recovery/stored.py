@@ -194,8 +194,8 @@ class StoredRun:
                 emits.setdefault((each.stamp.agent_id, place_of(each.stamp.causation_id or "")), {})[each.seq] = each
         recorded: dict[tuple[str, int], list[tuple[int, EffectRecord]]] = {}
         for position, body in effects:
-            record = _decode_effect(body)
-            recorded.setdefault((record.agent, record.trigger), []).append((position, record))
+            if (record := _decode_effect(body)).kind != "attempt":
+                recorded.setdefault((record.agent, record.trigger), []).append((position, record))
         for binding, queue in self.queues.items():
             # If the agent now hears more, the event that it had in hand need not be the first.
             for trigger in queue:

@@ -18,7 +18,7 @@ from .database import Connection, Select
 _CONTEXTS_MERGED = 32
 _NEWEST_FIRST = "ORDER BY started DESC, context DESC, run_id DESC LIMIT ?"
 
-_decode_usage = msgspec.json.Decoder(Usage | None).decode
+decode_usage = msgspec.json.Decoder(Usage | None).decode
 
 
 def list_runs(db: Connection, query: RunQuery, before: tuple[int, int, str], limit: int) -> RunPage:
@@ -28,7 +28,7 @@ def list_runs(db: Connection, query: RunQuery, before: tuple[int, int, str], lim
         rows += db.execute(statement, *parameters)
     rows.sort(key=lambda row: row[:3], reverse=True)
     cursor = run_cursor(*rows[limit - 1][:3]) if len(rows) > limit else None
-    return RunPage([_info(*row) for row in rows[:limit]], cursor)
+    return RunPage([run_info(*row) for row in rows[:limit]], cursor)
 
 
 def _scopes(db: Connection, query: RunQuery) -> list[Select]:
@@ -66,8 +66,8 @@ def _select(scope: Select, query: RunQuery, before: tuple[int, int, str], count:
     return statement, (*parameters, count)
 
 
-def _info(started: int, context: int, run_id: str, namespace: str, context_id: str, *rest: Any) -> RunInfo:
+def run_info(started: int, context: int, run_id: str, namespace: str, context_id: str, *rest: Any) -> RunInfo:
     ended, status, kind, parent_id, usage, own_usage, error = rest
-    usages = _decode_usage(usage or "null"), _decode_usage(own_usage or "null")
+    usages = decode_usage(usage or "null"), decode_usage(own_usage or "null")
     summary = RunSummary(status, kind, parent_id, *usages, error)
     return RunInfo._from_summary(StoreKey(namespace, context_id), run_id, started, ended, summary)

@@ -100,6 +100,7 @@ RUN_TABLES = (
     "CREATE INDEX runs_by_status ON runs ((parent_id IS NULL), status, started, context, run_id)",
     "CREATE INDEX runs_by_principal ON runs (namespace, (parent_id IS NOT NULL), status, started, context, run_id)",
     "CREATE INDEX runs_by_context ON runs (context, (parent_id IS NOT NULL), status, started, run_id)",
+    "CREATE INDEX runs_by_parent ON runs (parent_id, started) WHERE parent_id IS NOT NULL",
     """CREATE TABLE effects (
         context {integer} NOT NULL,
         run_id {text} NOT NULL,

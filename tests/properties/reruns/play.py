@@ -141,6 +141,8 @@ class Play:
                 self.run_stored(work)
 
     def effect_stored(self, run_id, effect):
+        if effect.kind == "attempt":
+            return
         id = self.scope_of[effect.key] = run_id, effect.scope, effect.key
         if effect.state is None:
             self.check(f"G22: a {effect.kind} begins once", self.effects.begin(id, effect.deadline))

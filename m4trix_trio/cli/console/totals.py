@@ -1,0 +1,81 @@
+"""Usage over time, without reading every run at each look.
+
+The sums of each quarter of an hour are kept. A run that has ended never changes, so a quarter is read again only while
+runs can still start in it, or if its unfinished runs are not as they were. Only a recount notices a deletion.
+"""
+
+import time
+
+import attrs
+import trio
+
+from m4trix_trio.stores import PeriodUsage, StoreInspector
+
+from .entries import Json
+
+#: Every time zone's hours and days begin with one of these.
+PERIOD = 900
+#: A run's first write may reach the store this long after its start.
+LATE_SECONDS = 120
+#: After this long, a look returns what it has, and the page asks again.
+LOOK_SECONDS = 0.5
+_PERIODS_AT_ONCE = 96
+
+
+@attrs.frozen
+class _Sums:
+    usage: PeriodUsage | None
+    #: The sums of the unfinished runs, just before `usage` was read.
+    unfinished: PeriodUsage | None
+    is_settled: bool
+
+
+class Totals:
+    def __init__(self, inspector: StoreInspector) -> None:
+        self._inspector = inspector
+        self._kept: dict[int, _Sums] = {}
+        self._lock = trio.Lock()
+
+    async def since(self, start: int, *, recount: bool = False) -> Json:
+        """The newest periods are read first. `left` is the part of them that is still to be read."""
+        async with self._lock:
+            if recount:
+                self._kept.clear()
+            now = time.time()
+            periods = range(int(now) // PERIOD * PERIOD, start // PERIOD * PERIOD - 1, -PERIOD)
+            unfinished = await self._inspector.usage(
+                periods[-1], periods[0] + PERIOD, PERIOD, statuses=("running", "waiting")
+            )
+            stale = [
+                each
+                for each in periods
+                if not ((kept := self._kept.get(each)) and kept.is_settled and kept.unfinished == unfinished.get(each))
+            ]
+            deadline = trio.current_time() + LOOK_SECONDS
+            for stretch in _stretches(stale):
+                found = await self._inspector.usage(stretch[-1], stretch[0] + PERIOD, PERIOD)
+                for each in stretch:
+                    self._kept[each] = _Sums(found.get(each), unfinished.get(each), each + PERIOD + LATE_SECONDS < now)
+                    stale.remove(each)
+                # The newest periods are stale at every look, so only an older stretch is progress.
+                if trio.current_time() > deadline and self._kept[stretch[-1]].is_settled:
+                    break
+        return {
+            "periods": [
+                {"at": each * 1000, "runs": usage.runs, "models": list(usage.by_model.items())}
+                for each in periods
+                if (kept := self._kept.get(each)) and (usage := kept.usage)
+            ],
+            "left": len(stale) / len(periods),
+        }
+
+
+def _stretches(periods: list[int]) -> list[list[int]]:
+    """Split periods, which are newest first, into those that follow one another and can be read together."""
+    stretches: list[list[int]] = []
+    for each in periods:
+        if stretches and stretches[-1][-1] == each + PERIOD and len(stretches[-1]) < _PERIODS_AT_ONCE:
+            stretches[-1].append(each)
+        else:
+            stretches.append([each])
+    return stretches
