@@ -1,3 +1,4 @@
+import logging
 import secrets
 import signal
 
@@ -44,3 +45,10 @@ def redis():
 def db(request, tmp_path):
     """What `--db` takes, for each of the SQL stores."""
     return str(tmp_path / "store.db") if request.param == "sqlite" else request.getfixturevalue("dsn")
+
+
+@pytest.fixture(autouse=True)
+def _logger_level():
+    """The command quiets the package's logger, and some tests call it in this process."""
+    yield
+    logging.getLogger("m4trix_trio").setLevel(logging.NOTSET)

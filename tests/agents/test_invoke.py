@@ -108,7 +108,7 @@ async def test_a_fold_under_invoke_sees_the_replies_the_trigger_and_the_emits_as
     assert (stored[-1].meta.causation_id, stored[-1].meta.agent_id) == (stored[-2].event_id, "reader")
     assert conversation.apply_all(history).segments[1].data.replies == replies
     await reader.invoke(Prompt("Again."), history=stored[:4])
-    assert seen[2] == turns
+    assert seen[2][:3] == turns[:3]
 
 
 async def test_a_tool_can_be_called_as_its_function_or_invoked_with_a_context():

@@ -13,6 +13,8 @@ from contextlib import closing, contextmanager
 import httpx
 import pytest
 
+from m4trix_trio import AgentNetwork, Context, agent, proxy
+from m4trix_trio.assistant import Answer, Prompt, Token
 from m4trix_trio.http import expose
 from tests.browser import browser
 from tests.kit import Bag, Work
@@ -21,6 +23,19 @@ from tests.test_examples import ENVIRONMENT, ROOT
 
 from .kit import events_in, performing
 
+
+@agent
+async def shouter(ctx: Context[Prompt, Token | Answer]):
+    ctx.emit(Token(ctx.payload.text))
+    ctx.emit(Answer(ctx.payload.text.upper()))
+
+
+def wire(net):
+    net.register_agent(shouter).subscribe("main").publish_to(net.create_channel("client").proxy(proxy.sse()))
+    net.ends_on(Answer)
+
+
+shouting = AgentNetwork.setup(wire)
 app = expose(performing(), channel="client", trigger_events=[Work, Bag])
 
 
@@ -37,16 +52,15 @@ def server(*arguments):
 
 
 def test_serve_exposes_a_bare_network_on_sqlite(tmp_path):
-    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    (tmp_path / "shout.py").write_text(program.replace("trio.run(main)", ""))
-    with server(
-        "-m", "m4trix_trio.cli", "serve", f"{tmp_path}/shout.py:network", "--port", 0, "--db", tmp_path / "db"
-    ) as (process, port):
+    with server("-m", "m4trix_trio.cli", "serve", f"{__name__}:shouting", "--port", 0, "--db", tmp_path / "db") as (
+        process,
+        port,
+    ):
         response = httpx.post(f"http://127.0.0.1:{port}/", json={"text": "hi"}, trust_env=False)
         process.send_signal(signal.SIGTERM)
         assert (process.wait(30), process.stdout.read()) == (0, "")
     assert (events_in(response)[:2], (tmp_path / "db").exists()) == (
-        [("token", {"text": "hi"}), ("answer", {"text": "HI"})],
+        [("token", {"text": "hi"}), ("answer", {"text": "HI", "truncated": False})],
         True,
     )
 
@@ -105,11 +119,11 @@ new MutationObserver(() => button.disabled || done(lines())).observe(button, { a
 def test_the_chat_page_goes_on_through_a_dropped_connection(tmp_path):
     with (
         server("examples/chat.py", 0) as (_, port),
-        Proxy(port) as proxy,
+        Proxy(port) as cutter,
         browser(tmp_path) as page,
     ):
-        proxy.cut_reply_with(b'"text":"has "')
-        page("url", url=f"http://127.0.0.1:{proxy.port}/")
+        cutter.cut_reply_with(b'"text":"has "')
+        page("url", url=f"http://127.0.0.1:{cutter.port}/")
         page("execute/async", script=CHAT, args=["<b>three</b> small words"])
         lines = page("execute/async", script=CHAT, args=["and two"])
         (tmp_path / "chat.png").write_bytes(base64.b64decode(page("screenshot")))

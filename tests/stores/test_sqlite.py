@@ -273,7 +273,7 @@ async def test_a_file_of_format_version_1_opens_whole_and_goes_on(tmp_path):
             assert (await session.execute(Prompt("Thanks."))).result(Answer).text == "Bye."
     events = await history(path)
     assert (awkward.payload, len(events), check_history(events, network=network)) == (AWKWARD_PAYLOAD, 13, [])
-    assert requests == [["A summary of our conversation so far:\nWe counted.", "And then?", "That is all.", "Thanks."]]
+    assert requests == [["A summary of our conversation so far:\nWe counted.\n\nAnd then?", "That is all.", "Thanks."]]
 
 
 # Real processes
