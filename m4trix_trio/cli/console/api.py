@@ -1,6 +1,5 @@
 """What the page can ask for and do. Each handler takes the parameters of its request, which are all text."""
 
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -23,7 +22,6 @@ Handler = Callable[[Given], Awaitable[object]]
 PAGE_RUNS, PAGE_ENTRIES, PAGE_QUESTIONS = 50, 5000, 50
 #: A longer value is cut, and the page asks for the whole when it is looked at.
 PREVIEW_BYTES = 200
-MOST_DAYS = 366
 
 
 class NotFoundError(Exception):
@@ -90,9 +88,8 @@ class Api:
         return await search(self._store, self._inspector, _key(given), _text(given, "q"))
 
     async def usage(self, given: Given) -> Json:
-        now = int(time.time())
-        start = min(max(_number(given, "since") // 1000, now - MOST_DAYS * 86400), now)
-        return await self._totals.since(start, recount="recount" in given)
+        edges = sorted(_number({"edges": each}, "edges") // 1000 for each in _text(given, "edges").split(","))
+        return await self._totals.between(edges, recount="recount" in given)
 
     async def questions(self, given: Given) -> Json:
         """The oldest open ones: of a role, or of one run, or all."""

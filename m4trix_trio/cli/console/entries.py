@@ -3,6 +3,7 @@
 Stored JSON travels as text, so that the page can show large integers exactly, and a long value can be cut.
 """
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -14,10 +15,11 @@ from m4trix_trio.stores import LoggedEffect, Store, StoreInspector, StoreKey
 Json = dict[str, Any]
 
 CHILDREN_SHOWN = 200
+_EXCEPTION = re.compile(r"^(?: +\| )?(?:[\w<>]+\.)*(\w+(?:: .*)?)$", re.MULTILINE)
 
 
 def describe_run(run: RunInfo) -> Json:
-    """Its cause is only the last line of the traceback."""
+    """Its cause is only one line."""
     return {
         "run": run.id,
         "session": run.context_id,
@@ -28,8 +30,14 @@ def describe_run(run: RunInfo) -> Json:
         "started": run.started_at.timestamp() * 1000,
         "ended": run.ended_at and run.ended_at.timestamp() * 1000,
         "usage": run.usage,
-        "cause": run.error and run.error.rstrip().rpartition("\n")[2][:300],
+        "cause": run.error and _headline(run.error),
     }
+
+
+def _headline(error: str) -> str:
+    """The exception that follows a traceback's last frame, without its module. In a group, lines begin with a bar."""
+    found = _EXCEPTION.search(error, max(error.rfind('  File "'), 0))
+    return (found[1] if found else error.strip().partition("\n")[0])[:300]
 
 
 async def describe_whole_run(store: Store, inspector: StoreInspector, key: StoreKey, run_id: str) -> Json | None:

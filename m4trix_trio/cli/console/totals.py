@@ -5,10 +5,15 @@ runs can still start in it, or if its unfinished runs are not as they were. Only
 """
 
 import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
 
 import attrs
+import msgspec
 import trio
 
+from m4trix_trio import ModelUsage
 from m4trix_trio.stores import PeriodUsage, StoreInspector
 
 from .entries import Json
@@ -19,6 +24,7 @@ PERIOD = 900
 LATE_SECONDS = 120
 #: After this long, a look returns what it has, and the page asks again.
 LOOK_SECONDS = 0.5
+MOST_SECONDS = 366 * 86400
 _PERIODS_AT_ONCE = 96
 
 
@@ -36,13 +42,14 @@ class Totals:
         self._kept: dict[int, _Sums] = {}
         self._lock = trio.Lock()
 
-    async def since(self, start: int, *, recount: bool = False) -> Json:
-        """The newest periods are read first. `left` is the part of them that is still to be read."""
+    async def between(self, edges: Sequence[int], *, recount: bool = False) -> Json:
+        """A bar from each time to the next. The newest are read first, and `left` is the part still to be read."""
         async with self._lock:
             if recount:
                 self._kept.clear()
             now = time.time()
-            periods = range(int(now) // PERIOD * PERIOD, start // PERIOD * PERIOD - 1, -PERIOD)
+            first = min(max(edges[0], int(now) - MOST_SECONDS), int(now))
+            periods = range(int(now) // PERIOD * PERIOD, first // PERIOD * PERIOD - 1, -PERIOD)
             unfinished = await self._inspector.usage(
                 periods[-1], periods[0] + PERIOD, PERIOD, statuses=("running", "waiting")
             )
@@ -60,14 +67,18 @@ class Totals:
                 # The newest periods are stale at every look, so only an older stretch is progress.
                 if trio.current_time() > deadline and self._kept[stretch[-1]].is_settled:
                     break
-        return {
-            "periods": [
-                {"at": each * 1000, "runs": usage.runs, "models": list(usage.by_model.items())}
-                for each in periods
-                if (kept := self._kept.get(each)) and (usage := kept.usage)
-            ],
-            "left": len(stale) / len(periods),
-        }
+        bars = [self._bar(max(start, first), min(end, periods[0] + PERIOD)) for start, end in pairwise(edges)]
+        return {"bars": bars, "left": len(stale) / len(periods)}
+
+    def _bar(self, start: int, end: int) -> Json:
+        runs, models = Counter[str](), defaultdict[str | None, list[tuple[float, ...]]](list)
+        for each in range(start // PERIOD * PERIOD, end // PERIOD * PERIOD, PERIOD):
+            if (kept := self._kept.get(each)) and kept.usage:
+                runs.update(kept.usage.runs)
+                for model, share in kept.usage.by_model.items():
+                    models[model].append(msgspec.structs.astuple(share))
+        sums = [(model, ModelUsage(*map(sum, zip(*shares, strict=True)))) for model, shares in models.items()]
+        return {"runs": dict(runs), "models": sums}
 
 
 def _stretches(periods: list[int]) -> list[list[int]]:

@@ -57,7 +57,8 @@ async def worker(ctx: Context[Job, Ask | Done]) -> None:
     what = ctx.payload.what
     ctx.report_usage(input_tokens=10, output_tokens=5, cost_usd=0.25, model="small")
     if what == "fail":
-        raise ValueError("a private cause")
+        async with trio.open_nursery():
+            raise ValueError("a private cause\n  on two lines")
     if what == "ask":
         await ctx.ask(Ask(25), Verdict, of="managers").wait()
     if what == "work":
@@ -71,7 +72,7 @@ def wire(net):
     net.ends_on(Done)
 
 
-network = AgentNetwork.setup(wire, name="jobs")
+network = AgentNetwork.setup(wire, name="jobs", ignore_warnings=["unconsumed-event"])
 
 
 def start(db, what=None, run_id=None, *, session="chat", recover=True):

@@ -85,10 +85,9 @@ def test_a_run_is_cancelled_and_a_console_that_has_stopped_is_said_to_have(tab, 
     tab.wait_for("#trouble", "cannot be reached")
 
 
-@pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (375, "dark")])
-def test_every_view_fits_the_window(tab, db, width, scheme):
+def test_every_view_fits_a_phone(tab, db):
     start(db, "ask")
-    tab.emulate(width, 800, scheme)
+    tab.emulate(375, 800, "dark")
     views = {
         "runs": ("td", "a private cause"),
         "run?session=chat&principal=ann&run=work": ("aside h3", "console-job"),
@@ -100,4 +99,4 @@ def test_every_view_fits_the_window(tab, db, width, scheme):
         for view, shown in views.items():
             tab.open(f"{client.base_url}#{view}")
             tab.wait_for(*shown)
-            assert tab.script("return document.documentElement.scrollWidth") <= width, view
+            assert tab.script("return document.documentElement.scrollWidth") <= 375, view

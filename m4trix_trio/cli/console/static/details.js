@@ -16,10 +16,12 @@ async function detailsOf(item, info, tree, select) {
   if (kind === "attempt") parts.push(h("p.dim", "The invocation ran again from its top, after a restart or a long wait. Finished steps gave their stored results."));
   if (kind === "tool") parts.push(section("Arguments", jsonView((await whole(effect))?.arguments ?? null)));
   if (kind === "child") parts.push(section("Input", jsonView((await whole(effect))?.payload ?? null)));
+  const childsCause = item.child && info.children.find(each => each.run === item.child.run)?.cause;
   let tries = 0;
   for (const end of item.ends ?? []) {
     const value = await whole(end);
     if (end.state === "cancelled") parts.push(h("p.dim", `Given up after ${duration(end.at - item.start)}.`));
+    else if (childsCause) parts.push(section("Cause", h("pre.cause", childsCause)));
     else if (end.child) parts.push(section("Result", jsonView((value.terminal ?? value.end).payload)));
     else if (end.state === "succeeded" && (kind === "step" || kind === "tool")) parts.push(section("Result", jsonView(value)));
     else if (Array.isArray(value) && end.state !== "succeeded") {
@@ -32,7 +34,7 @@ async function detailsOf(item, info, tree, select) {
     facts([
       ["Agent", kind !== "agent" && item.agent],
       ["At", h("span", { title: when(item.start) }, `+${duration(item.start - tree.start)}`)],
-      ["Took", !event && kind !== "attempt" && duration(item.end - item.start)],
+      ["Took", !event && kind !== "attempt" && !isUnfinished({ status: item.state }) && duration(item.end - item.start)],
       ["Tries", triesOf(item) > 1 && triesOf(item)],
       ["Attempts", item.attempts],
       ["Deadline", effect?.deadline && when(effect.deadline)],

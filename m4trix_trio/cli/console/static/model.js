@@ -36,7 +36,7 @@ function buildTree(info, events, effects) {
     if (effect.state) {
       if (!(item = begun.get(id))) continue;
       item.ends.push(effect);
-      const state = effect.child?.status ?? (kind === "wait" && effect.state === "failed" ? "timed-out" : effect.state);
+      const state = effect.child?.status ?? ((kind === "wait" || kind === "request") && effect.state === "failed" ? "timed-out" : effect.state);
       Object.assign(item, { end: at, child: effect.child, state: state === "succeeded" ? "completed" : state === "retried" ? null : state });
     } else if (kind === "attempt") {
       owner.attempts = effect.number;
@@ -48,7 +48,13 @@ function buildTree(info, events, effects) {
     if (effect.event) publishers.set(effect.event, item ?? parent);
     if (item) items.set(String(position), item);
   }
-  // One with no end is still going on, or was when the step or the run that it is in ended.
+  // The log leaves out the end of a request if its invocation finished at once. Its last reply says when that was.
+  const lastReplies = new Map(events.filter(event => event.correlation).map(event => [event.correlation, event]));
+  for (const item of begun.values()) {
+    const request = item.kind === "request" && !item.state && byPlace.get(item.effect.event), reply = request && lastReplies.get(request.correlation);
+    if (reply && reply !== request) Object.assign(item, { end: reply.at, state: "completed" });
+  }
+  // Any other with no end is still going on, or was when the step or the run that it is in ended.
   for (const item of begun.values()) {
     if (item.state) continue;
     const isOver = item.parent.kind !== "agent" && !isUnfinished({ status: item.parent.state });

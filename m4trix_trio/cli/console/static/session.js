@@ -38,7 +38,7 @@ async function runView(main, where, signal) {
   const [heading, actions, summary, note, questions, family] = ["h1", "div", "div", "p.dim.note", "div", "div"].map(tag => h(tag));
   const chart = timeline(where.item, signal), events = [], effects = [];
   const describe = whenChanged(info => {
-    if (!heading.isConnected) fill(main, h("div.title", heading, actions, searchBox(where)), summary, questions, chart.element, note, family);
+    if (!heading.isConnected) fill(main, h("div.title", heading, actions, searchBox(where)), summary, questions, note, chart.element, family);
     const { usage } = info;
     fill(heading, h("span.dim", "Run "), info.run, " ", badge(info.status));
     fill(summary, facts([
@@ -60,15 +60,15 @@ async function runView(main, where, signal) {
     for (let page; (page = await source.entries(info, events, effects, signal)).events.length + page.effects.length;) {
       page.events.forEach(each => events.push(each));
       page.effects.forEach(each => effects.push(each));
-      note.textContent = `Reading: ${counted(events.length, "event")} so far…`;
+      if (page.events.length > 100) note.textContent = `Reading: ${counted(events.length, "event")} so far…`;
       if (page.events.length + page.effects.length > 500 && events.length + effects.length > 4 * drawn) {
         chart.update(info, events, effects, false);
         drawn = events.length + effects.length;
       }
     }
     chart.update(info, events, effects, true);
-    note.textContent = `${counted(events.length, "event")}.` + (effects.length ? ""
-      : " No steps are stored for this run. Steps, tool calls and attempts are kept only under recover=True, and a run without it has only its events.");
+    note.textContent = effects.length ? ""
+      : `This run has only its ${counted(events.length, "event")}. Steps, tool calls and attempts are stored only under recover=True.`;
     await decorate?.(info);
     return isUnfinished(info);
   });

@@ -3,9 +3,11 @@
 const ROW = 26, LANE = 26, SPARE_ROWS = 8;
 /** Browsers limit an element's height, so beyond this a pixel of scrolling stands for more than one. */
 const MOST_PIXELS = 8e6;
+/** A run with more entries is not drawn again only because time has passed. */
+const MOST_REDRAWN = 5000;
 
 function timeline(selectedId, signal) {
-  let info, tree, rows = [], zoom = null, onlyFailures = false, hasShown = false, shown;
+  let info, tree, rows = [], zoom = null, onlyFailures = false, hasShown = false, shown, version;
   const closed = new Set(), hiddenLanes = new Set();
   const names = h("div.names"), canvas = h("canvas"), brush = h("div.brush", { hidden: true }), axis = h("div.axis");
   const inSight = h("div.in-sight"), spacer = h("div"), pane = h("aside.card"), total = h("span.dim.grow");
@@ -83,7 +85,7 @@ function timeline(selectedId, signal) {
       { role: "treeitem", "aria-level": item.depth + 1, "aria-selected": String(isSelected), "aria-expanded": item.children && String(isOpen), onclick: () => select(item.id) },
       h("div.label", { style: { paddingLeft: `${item.depth * 14}px` } },
         h("span.twist", { onclick: () => fold(item, isOpen) }, item.children && (isOpen ? "▾" : "▸")),
-        item.kind !== "agent" && item.kind !== "event" && h("span.dim", item.kind), h(item.kind === "agent" ? "b" : "span", item.name),
+        item.kind !== "agent" && item.kind !== "event" && h("span.dim", item.kind), h(item.kind === "agent" ? "b.name" : "span.name", item.name),
         item.state && item.state !== "completed" && badge(item.state),
         triesOf(item) > 1 && h("span.badge.waiting", `${triesOf(item)} tries`), item.attempts && h("span.badge.waiting", `${item.attempts} attempts`),
         h("span.preview", preview)),
@@ -120,11 +122,11 @@ function timeline(selectedId, signal) {
   }
 
   async function drawPane() {
-    const item = tree.items.get(selectedId), version = item && `${item.id} ${item.state} ${item.ends?.length} ${item.attempts} ${info.status}`;
-    if (!item || version === shown) return;
-    shown = version;
+    const item = tree.items.get(selectedId), wanted = item && `${item.id} ${item.state} ${item.ends?.length} ${item.attempts} ${info.status}`;
+    if (!item || wanted === shown) return;
+    shown = wanted;
     const content = await detailsOf(item, info, tree, select).catch(error => h("p.problem", error.message));
-    if (shown === version) fill(pane, content);
+    if (shown === wanted) fill(pane, content);
   }
 
   function onKey(event) {
@@ -168,6 +170,10 @@ function timeline(selectedId, signal) {
 
   /** `isWhole` says that all that is stored has been read. Until one is chosen, it shows the first failure. */
   function update(newInfo, events, effects, isWhole) {
+    if (tree && !newInfo.ended && element.matches(":active")) return;  // new rows would lose the click
+    const newVersion = `${events.length} ${effects.length} ${newInfo.status} ${isWhole}`;
+    if (newVersion === version && events.length + effects.length > MOST_REDRAWN) return;
+    version = newVersion;
     const follows = info && !info.ended && list.scrollTop > 0 && list.scrollTop + list.clientHeight >= list.scrollHeight - 2;
     tree = buildTree(info = newInfo, events, effects);
     draw();

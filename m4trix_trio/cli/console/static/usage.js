@@ -13,8 +13,8 @@ function barEdges(days) {
 function drawUsage(periods, edges, measure) {
   const bars = edges.slice(1).map(() => new Map()), models = new Map(), runs = new Map();
   const add = (sums, key, amount) => sums.set(key, (sums.get(key) ?? 0) + amount);
-  for (const period of periods) {
-    const bar = bars[edges.findLastIndex(edge => edge <= period.at)] ?? new Map();
+  for (const [index, period] of periods.entries()) {
+    const bar = bars[index];
     for (const [status, number] of Object.entries(period.runs)) {
       add(runs, status, number);
       if (measure === "runs") add(bar, status, number);
@@ -55,8 +55,8 @@ function usageView(main, where, signal) {
   const draw = whenChanged(([periods, edges]) => fill(results, drawUsage(periods, edges, chosen.measure)));
   async function look(recount) {
     for (let left = 1; left; recount = false) {
-      const edges = barEdges(Number(chosen.days)), usage = await get("usage", { since: edges[0], recount }, signal);
-      draw([usage.periods, edges]);
+      const edges = barEdges(Number(chosen.days)), usage = await get("usage", { edges, recount }, signal);
+      draw([usage.bars, edges]);
       progress.textContent = (left = usage.left) ? `Adding up: ${Math.floor(100 - 100 * left)}%` : "";
     }
   }
