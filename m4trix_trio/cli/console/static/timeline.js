@@ -12,7 +12,7 @@ function timeline(selectedId, signal) {
   const names = h("div.names"), canvas = h("canvas"), brush = h("div.brush", { hidden: true }), axis = h("div.axis");
   const inSight = h("div.in-sight"), spacer = h("div"), pane = h("aside.card"), total = h("span.dim.grow");
   const list = h("div.rows", { tabindex: 0, role: "tree", "aria-label": "Timeline", onscroll: drawRows, onkeydown: onKey }, inSight, spacer);
-  const reset = h("button", { hidden: true, onclick: () => { zoom = null; draw(); } }, "Show all the time");
+  const reset = h("button", { hidden: true, onclick: () => { zoom = null; draw(); } }, "Zoom out");
   const element = h("div.timeline",
     h("div.card.lanes", names, h("div.plot", { title: "Click to select, or drag to zoom", onpointerdown: onDrag }, canvas, brush, axis)),
     h("div.split", h("div.card", h("div.tools", total, reset,
