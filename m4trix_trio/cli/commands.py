@@ -98,10 +98,11 @@ def _turn(
 @click.argument("session_id", metavar="ID")
 @click.option("--json", "as_json", is_flag=True, help="Print the stored events as JSON Lines.")
 @click.option("--html", type=_FILE, help="Write a self-contained timeline to this file.")
+@click.option("--private", is_flag=True, help="With --html, also write steps and the causes of failures.")
 @principal_option
 @db_option
 def inspect_session(
-    session_id: str, as_json: bool, html: Path | None, principal: Principal | None, db: Database
+    session_id: str, as_json: bool, html: Path | None, private: bool, principal: Principal | None, db: Database
 ) -> None:
     """Print a session's events. It needs no key, and changes nothing."""
     if html and as_json:
@@ -113,7 +114,7 @@ def inspect_session(
     async def show() -> None:
         async with inspect.open_stored(db, key) as store:
             if html:
-                await write_html(store, key, html)
+                await write_html(store, key, html, private)
             else:
                 await inspect.each_event(store, key, inspect.print_json if as_json else inspect.print_line)
 

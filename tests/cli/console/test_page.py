@@ -27,7 +27,10 @@ def db(tmp_path):
 def test_a_search_leads_to_a_tool_call_with_its_tries_and_a_failure_shows_its_cause(tab, db, tmp_path, is_saved):
     with console(db) as client:
         if is_saved:
-            m4trix(db, "inspect", "chat", "--principal", "ann", "--html", str(tmp_path / "page.html"))
+            save = "inspect", "chat", "--principal", "ann", "--html", str(page := tmp_path / "page.html")
+            m4trix(db, *save)
+            assert [each for each in ("a private cause", "the line is busy") if each in page.read_text()] == []
+            m4trix(db, *save, "--private")
         tab.open((tmp_path / "page.html").as_uri() if is_saved else client.base_url)
         tab.click("td a", "fail")
         tab.wait_for("aside .cause", "ValueError: a private cause")

@@ -68,7 +68,7 @@ async function runView(main, where, signal) {
     }
     chart.update(info, events, effects, true);
     note.textContent = effects.length ? ""
-      : `This run has only its ${counted(events.length, "event")}. Steps, tool calls and attempts are stored only under recover=True.`;
+      : `This run has only its ${counted(events.length, "event")}. Steps, tool calls and attempts are stored only under recover=True, and saved in a page only with --private.`;
     await decorate?.(info);
     return isUnfinished(info);
   });
