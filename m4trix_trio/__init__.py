@@ -81,7 +81,7 @@ from .core.errors import (
 from .core.events import event, event_name
 from .core.files import File
 from .core.hosting import explain_asyncio_error
-from .core.lifecycle import AgentError, ErrorInfo, RunCancelled, RunCompleted, RunFailed
+from .core.lifecycle import AgentError, AgentRestarted, ErrorInfo, RunCancelled, RunCompleted, RunFailed
 from .core.limits import LimitOptions, Limits
 from .core.outcome import Outcome
 from .core.principal import Principal
@@ -121,6 +121,7 @@ __all__ = [
     "AgentFailedError",
     "AgentNetwork",
     "AgentParamsError",
+    "AgentRestarted",
     "ArgumentError",
     "AuthError",
     "Binding",

@@ -68,12 +68,24 @@ class AgentError(_Payload, frozen=True):
     error: ErrorInfo
 
 
+class AgentRestarted(_Payload, frozen=True):
+    """`m4trix:agent.restarted`: an interrupted invocation begins again, and may repeat its latest transient events.
+
+    It is published only for an agent that can emit a transient event on a channel with a proxy.
+    """
+
+    agent_id: str
+    trigger: str
+    attempt: int
+
+
 declare(RunCompleted, "m4trix:run.completed")
 declare(RunFailed, "m4trix:run.failed")
 declare(RunCancelled, "m4trix:run.cancelled")
 declare(AgentError, "m4trix:agent.error")
+declare(AgentRestarted, "m4trix:agent.restarted")
 
 RunEnd = RunCompleted | RunFailed | RunCancelled
 
-LIFECYCLE = tuple(map(spec_of, (RunCompleted, RunFailed, RunCancelled, AgentError)))
-RUN_END_NAMES = frozenset(spec.name for spec in LIFECYCLE if spec.type is not AgentError)
+LIFECYCLE = tuple(map(spec_of, (RunCompleted, RunFailed, RunCancelled, AgentError, AgentRestarted)))
+RUN_END_NAMES = frozenset(spec.name for spec in LIFECYCLE if issubclass(spec.type, RunEnd))

@@ -188,7 +188,7 @@ class _NetworkCheck(_RunCheck):
     def check_ending(self, index: int, event: StoredEvent) -> _Findings:
         if set(event.channels) != self.network.channels.keys():
             yield 13, "is not on every channel"
-        if event.name not in RUN_END_NAMES and self.network.agent_error_policy == "fail":
+        if event.name == "m4trix:agent.error" and self.network.agent_error_policy == "fail":
             yield 17, 'was published under on_agent_error="fail"'
         name = getattr(_decoded(event, _LIFECYCLE[event.name]), "event", None)
         may_be_unstored = any(end.spec.name == name and end.spec.transient for end in self.network.terminal_events)

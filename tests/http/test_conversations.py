@@ -9,12 +9,12 @@ import trio
 
 from m4trix_trio import AgentNetwork, ArgumentError, Principal, proxy
 from m4trix_trio.http import expose
-from m4trix_trio.stores import MemoryStore, StoreKey
-from m4trix_trio.transports import MemoryTransport
+from m4trix_trio.stores import MemoryStore, StoreKey, open_postgres_store, open_sqlite_store
+from m4trix_trio.transports import MemoryTransport, open_redis_transport
 from m4trix_trio.wiring.check import WARNING_CODES
 from tests.http.direct import call
 from tests.http.kit import by_header, frames
-from tests.kit import COMPLETED, Done, Note, Start, Token, on
+from tests.kit import COMPLETED, Done, Note, Start, Token, Work, on
 from tests.recovery.kit import Process, new_disk
 
 ADA = Principal("ada")
@@ -23,10 +23,13 @@ TURN = ["note", "token", "token", "done", COMPLETED]
 STORED = [name for name in TURN if name != "token"]
 
 
-@on(Start)
+@on(Start, Work)
 async def talker(ctx):
-    """It pauses for `n` seconds before and after its tokens."""
+    """Start: it pauses for `n` seconds before and after its tokens. Work: tokens for ever."""
     ctx.emit(Note(1))
+    while isinstance(ctx.payload, Work):
+        ctx.emit(Token())
+        await trio.sleep(0.02)
     await trio.sleep(ctx.payload.n)
     ctx.emit(Token(1))
     ctx.emit(Token(2))
@@ -309,3 +312,24 @@ async def test_the_client_script_is_served_without_auth_and_revalidated():
         assert script.headers["content-type"].startswith("text/javascript")
         assert b"export class Client" in script.body
         assert (await request(app, "/client.js", if_none_match=script.headers["etag"])).status == 304
+
+
+@pytest.mark.parametrize("has_redis", [False, True])
+async def test_followers_on_real_stores_see_another_servers_runs(request, db, has_redis):
+    def opening():
+        store = open_postgres_store(db) if str(db).startswith("postgres") else open_sqlite_store(db)
+        return {"store": store, **({"transport": open_redis_transport(url)} if url else {})}
+
+    url = has_redis and request.getfixturevalue("redis").url
+    async with server(opening()) as first, server(opening()) as second:
+        bridge, seen = second.plane.bridge("client"), []
+        async with bridge.follow_context("chat", principal=ADA) as feed:
+            run = await first.plane.start(Work(), **CHAT)
+            with trio.fail_after(30):
+                while ("token" if has_redis else "note") not in seen:
+                    seen += [each.name for each in await anext(feed)]
+                run.cancel()
+                await first.plane.execute(Start(0), **CHAT, on_busy="queue")
+                while COMPLETED not in seen:
+                    seen += [each.name for each in await anext(feed)]
+    assert [name for name in seen if name != "token"] == ["note", "m4trix:run.cancelled", *STORED]

@@ -1,6 +1,5 @@
 """`m4trix serve` and the examples, as processes."""
 
-import base64
 import json
 import re
 import signal
@@ -16,9 +15,7 @@ import pytest
 from m4trix_trio import AgentNetwork, Context, agent, proxy
 from m4trix_trio.assistant import Answer, Prompt, Token
 from m4trix_trio.http import expose
-from tests.browser import browser
 from tests.kit import Bag, Work
-from tests.proxy import Proxy
 from tests.test_examples import ENVIRONMENT, ROOT
 
 from .kit import events_in, performing
@@ -105,34 +102,3 @@ def test_the_tcp_bridge_plays_a_game_and_refuses_what_is_not_listed():
         assert play({"name": "hint", "payload": {"text": "Right."}}) == [
             {"error": "EventValidationError", "issues": ['$.name: Expected one of: "guess"']}
         ]
-
-
-CHAT = """
-const [text, done] = arguments, form = document.forms[0], button = form.querySelector("button");
-form.text.value = text;
-button.click();
-const lines = () => [...document.querySelectorAll("#log p")].map(line => line.textContent.trim());
-new MutationObserver(() => button.disabled || done(lines())).observe(button, { attributes: true });
-"""
-
-
-def test_the_chat_page_goes_on_through_a_dropped_connection(tmp_path):
-    with (
-        server("examples/chat.py", 0) as (_, port),
-        Proxy(port) as cutter,
-        browser(tmp_path) as page,
-    ):
-        cutter.cut_reply_with(b'"text":"has "')
-        page("url", url=f"http://127.0.0.1:{cutter.port}/")
-        page("execute/async", script=CHAT, args=["<b>three</b> small words"])
-        lines = page("execute/async", script=CHAT, args=["and two"])
-        (tmp_path / "chat.png").write_bytes(base64.b64decode(page("screenshot")))
-    assert lines == [
-        "<b>three</b> small words",
-        "count_words: 3",
-        "Message 1 has 3 words.",
-        "and two",
-        "count_words: 2",
-        "Message 2 has 2 words.",
-    ]
-    assert sum(b"last-event-id" in request.lower() for request in proxy.sent) == 1

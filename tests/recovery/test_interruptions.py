@@ -211,4 +211,4 @@ async def test_the_assistant_repeats_only_the_tool_calls_that_have_no_reply(auto
 
     network = assistant_network(TwoNaps(), tools=[nap], name="assistant")
     outcome, history = await recovered(disk, network, await crash(disk, network, Prompt("Rest.")))
-    assert (outcome.status, sorted(calls), len(history)) == ("completed", [0, 5, 5], 7)
+    assert (outcome.status, sorted(calls), len(history)) == ("completed", [0, 5, 5], 8)

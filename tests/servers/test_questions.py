@@ -43,7 +43,7 @@ async def race(stream, first, second):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(try_answer, first, 1)
             nursery.start_soon(try_answer, second, 2)
-        await stream.until("m4trix:")
+        await stream.until("m4trix:run.")
     assert (sorted(statuses), stream.names) == ([202, 409], ["ask", "done", COMPLETED])
     assert (stream.events[1]["payload"]["n"], entries(stream.diary)) == (statuses[202], ["before", "after"])
 
@@ -56,7 +56,7 @@ async def move(http, diary, depth, first, second):
             await stream.until("ask")
             await trio.sleep(0.1 * attempt)
             assert await answer(stream, second, 7) == 202
-            await stream.until("m4trix:")
+            await stream.until("m4trix:run.")
         assert (stream.names, entries(stream.diary)) == (["ask", "done", COMPLETED], ["before", "after"])
         if f"after {second.pid} " in stream.diary.read_text():
             return
@@ -67,7 +67,7 @@ async def remind(stream, first, second):
     async with stream.at(first):
         await stream.until("note")
         assert await answer(stream, second, 7) == 202
-        await stream.until("m4trix:")
+        await stream.until("m4trix:run.")
     assert (stream.names, entries(stream.diary)) == (["ask", "note", "done", COMPLETED], ["before", "remind", "after"])
 
 
@@ -102,15 +102,16 @@ async def test_a_kill_in_the_middle_of_steps_and_waits_repeats_no_finished_step(
                 old.kill()
                 for stream in stepping, resumed:
                     with suppress(httpx.RemoteProtocolError):
-                        await stream.until("m4trix:")
+                        await stream.until("m4trix:run.")
                     write(stream.diary, "go")
             for stream in stepping, resumed, waiting, childs:
                 async with stream.at(new):
                     if not stream.events:
                         await stream.until("ask")
                     assert await answer(stream, new, 7) == 202
-                    await stream.until("m4trix:")
-                assert stream.names == ["ask", "done", COMPLETED]
+                    await stream.until("m4trix:run.")
+                restarts = ["m4trix:agent.restarted"] * (stream in (stepping, resumed))
+                assert stream.names == [*restarts, "ask", "done", COMPLETED]
     assert entries(waiting.diary) == entries(childs.diary) == ["before", "after"]
     assert (
         sorted(entries(stepping.diary)) == sorted(entries(resumed.diary)) == ["after", "before", "go", "slow", "slow"]

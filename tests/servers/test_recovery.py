@@ -20,6 +20,11 @@ from .kit import Stream, client, servers
 pytestmark = pytest.mark.filterwarnings("ignore:Async generator:ResourceWarning")
 
 COUNTED = [*["note"] * 150, "done", COMPLETED]
+RESTARTED = "m4trix:agent.restarted"
+
+
+def without_restarts(event_names):
+    return [name for name in event_names if name != RESTARTED]
 
 
 async def histories(db):
@@ -40,16 +45,17 @@ async def test_a_client_that_reconnects_gets_the_rest_of_its_run(db, how):
                 await counting.until("note")
                 old.send_signal(how)
                 with suppress(httpx.RemoteProtocolError):
-                    assert await counting.until("m4trix:") is None
+                    assert await counting.until("m4trix:run.") is None
             assert old.wait(30) == (0 if how == signal.SIGTERM else -how)
         with servers(1, *options) as (new,):
             async with counting.at(new), asking.at(new):
                 assert await asking.answer(new, 7) == 202
                 for stream in counting, asking:
-                    await stream.until("m4trix:")
-    assert (counting.names, asking.names) == (COUNTED, ["ask", "token", "done", COMPLETED])
-    assert [event["payload"]["n"] for event in counting.events[:150]] == list(range(150))
-    assert sorted(map(len, await histories(db))) == [5, 153]
+                    await stream.until("m4trix:run.")
+    assert (without_restarts(counting.names), counting.names.count(RESTARTED)) == (COUNTED, 1)
+    assert without_restarts(asking.names) == ["ask", "token", "done", COMPLETED]
+    assert [event["payload"]["n"] for event in counting.events if event["name"] == "note"] == list(range(150))
+    assert sorted(len(without_restarts(names(events))) for events in await histories(db)) == [5, 153]
 
 
 async def test_a_frozen_owner_that_thaws_has_its_writes_refused(db):
@@ -74,10 +80,10 @@ async def test_a_frozen_owner_that_thaws_has_its_writes_refused(db):
                 while "taken it over" not in frozen.log():  # noqa: ASYNC110
                     await trio.sleep(0.1)
                 async with streams[-1].at(frozen):
-                    await streams[-1].until("m4trix:")
+                    await streams[-1].until("m4trix:run.")
         assert not any("taken it over" in other.log() for other in others)
-    assert [names(events)[1:] for events in await histories(db)] == [COUNTED] * 5
-    assert streams[-1].names == COUNTED
+    assert [without_restarts(names(events))[1:] for events in await histories(db)] == [COUNTED] * 5
+    assert without_restarts(streams[-1].names) == COUNTED
 
 
 async def test_with_redis_a_stream_on_a_third_server_outlives_the_owner(dsn, redis):
@@ -89,8 +95,8 @@ async def test_with_redis_a_stream_on_a_third_server_outlives_the_owner(dsn, red
             async with stream.at(one):
                 owner.kill()
                 assert await stream.answer(other, 7) == 202
-                await stream.until("m4trix:")
-    assert [name for name in stream.names if name != "token"] == ["ask", "done", COMPLETED]
+                await stream.until("m4trix:run.")
+    assert [name for name in without_restarts(stream.names) if name != "token"] == ["ask", "done", COMPLETED]
 
 
 async def test_a_cancellation_holds_though_the_owner_is_frozen_and_thaws_after_the_takeover(dsn, redis):
@@ -104,7 +110,7 @@ async def test_a_cancellation_holds_though_the_owner_is_frozen_and_thaws_after_t
                     while (await histories(dsn))[0][-1].name != CANCELLED:  # noqa: ASYNC110
                         await trio.sleep(0.2)
                 owner.send_signal(signal.SIGCONT)
-                assert (await stream.until("m4trix:"))["payload"] == {"reason": "client-cancel"}
+                assert (await stream.until("m4trix:run."))["payload"] == {"reason": "client-cancel"}
     (history,) = await histories(dsn)
     assert [event["meta"]["eventId"] for event in stream.events] == [event.event_id for event in history[1:]]
 

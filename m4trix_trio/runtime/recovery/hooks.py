@@ -16,6 +16,7 @@ from ...agents.scopes import Effect, EffectLog, Scope, digest
 from ...core.codec import canonical_json
 from ...core.envelope import Envelope
 from ...core.errors import DivergedError
+from ...core.lifecycle import AgentRestarted
 from ...core.outcome import Outcome
 from ...folds.fold import Fold
 from ...stores import History
@@ -89,6 +90,8 @@ class RecoveryHooks:
             # Its attempt and the run's strike are stored only now, so a run that never got its turn is not blamed.
             ids, at = (self._agent_id, self._trigger.seq), round(records.wall_clock(), 3)
             self._last_note = run.note(records.EffectRecord(*ids, "attempt", at=at, number=self.attempt))
+            if not run.stored_run.was_waiting and self._parts.state.is_open:
+                self._announce_restart()
         if not run.is_stored(self._last_note):
             await run.stored(self._last_note)
         try:
@@ -99,6 +102,18 @@ class RecoveryHooks:
                 run.note(None)
                 run.on_exit(_has(error, SystemExit))
             raise
+
+    def _announce_restart(self) -> None:
+        """Clients may have shown transient events that the rerun replaces. A stored event reaches those away, too."""
+        parts, trigger, routes = self._parts, self._trigger, self._parts.env.routes
+        emitted = next(each for binding, each in routes.emitted.items() if binding.agent.id == self._agent_id)
+        channels = {name for route in emitted.values() if not route.durable for name in route.channels}
+        if any(routes.channel(name).proxies for name in channels):
+            stamp = parts.spec.stamp(
+                trigger.stamp.correlation_id, trigger.stamp.depth, trigger.event_id, self._agent_id
+            )
+            restarted = AgentRestarted(self._agent_id, trigger.name, self.attempt)
+            parts.admit(*parts.env.prepare_lifecycle(restarted), stamp, None)
 
     def on_finished(self, trigger: Envelope[Any]) -> None:
         if self._rerun is not None and self._run.stored_run is not None:

@@ -112,6 +112,8 @@ class StoredRun:
         #: The questions of invocations that will not run again.
         self.orphaned_questions: list[str] = []
         self._questions = StoredQuestions(False, False, {}, log.answers, set())
+        #: Whether it was only waiting, so that none of its invocations was interrupted at work.
+        self.was_waiting = self.progress.is_waiting
         self.limits = records.read_limits(self.start.limits)
         id = self.record.key.principal_id
         self.principal = None if id is None else Principal(id, msgspec.json.decode(self.start.claims))
