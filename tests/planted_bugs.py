@@ -67,16 +67,16 @@ BUGS = {
         "runtime/run/run.py",
         "        self._deliver_to_readers(route, envelope)\n        for binding",
         "        for binding",
-        "self._writer.submit(route, envelope)",
-        "self._deliver_to_readers(route, envelope); self._writer.submit(route, envelope)",
+        "self.writer.submit(route, envelope)",
+        "self._deliver_to_readers(route, envelope); self.writer.submit(route, envelope)",
     ),
     "a transient event overtakes a durable one": (
         RUNS,
         "runtime/run/run.py",
         "        self._deliver_to_readers(route, envelope)\n        for binding",
         "        route.durable and self._deliver_to_readers(route, envelope)\n        for binding",
-        "self._writer.submit(route, envelope)",
-        "route.durable or self._deliver_to_readers(route, envelope); self._writer.submit(route, envelope)",
+        "self.writer.submit(route, envelope)",
+        "route.durable or self._deliver_to_readers(route, envelope); self.writer.submit(route, envelope)",
     ),
     "a write is tried only twice": (RUNS, "runtime/run/writer.py", "(0.0, 0.010, 0.020)", "(0.0, 0.010)"),
     "a retried batch is stored twice": (
@@ -109,7 +109,7 @@ BUGS = {
         "self._deadline = self._clock() + self._allowance",
         "pass",
     ),
-    "a cancellation starts no allowance": (RUNS, "runtime/run/run.py", "self._writer.share_one_timeout()", "pass"),
+    "a cancellation starts no allowance": (RUNS, "runtime/run/run.py", "self.writer.share_one_timeout()", "pass"),
     "two run ends": (
         RUNS,
         "runtime/run/run.py",
@@ -386,7 +386,7 @@ BUGS = {
     "send: a cycle that closes later is missed": (
         RUNS,
         "runtime/run/run.py",
-        "if self._env.waits.senders:",
+        "if self.env.waits.senders:",
         "if False:",
     ),
     "send: a cycle through a request is missed": (

@@ -29,14 +29,15 @@ class Alarm:
         """`on_cancel` is called from inside Trio's cancellation, so it must not start a task."""
         self.sleeper = current_task()
         self._on_cancel = on_cancel
-        return wait_task_rescheduled(self._abort)  # noqa: ASYNC105  The caller awaits it, which saves a frame.
+        return wait_task_rescheduled(self)  # noqa: ASYNC105  The caller awaits it, which saves a frame.
 
     def ring(self) -> None:
         if (task := self.sleeper) is not None:
             self.sleeper = self._on_cancel = None
             reschedule(task)
 
-    def _abort(self, _: object) -> Abort:
+    def __call__(self, _: object) -> Abort:
+        """Trio calls this to cancel the wait. A bound method would be one more object for each sleeping task."""
         on_cancel, self.sleeper, self._on_cancel = self._on_cancel, None, None
         if on_cancel is not None:
             on_cancel()

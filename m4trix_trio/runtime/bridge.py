@@ -172,6 +172,17 @@ class BridgePlan:
         self.limits = limits
 
 
+@attrs.frozen
+class _ReconnectWindow:
+    """The owner of the timer that runs while a run has no client."""
+
+    nursery: trio.Nursery
+    on_idle_timeout: Callable[[], None]
+
+    def spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None:
+        self.nursery.start_soon(function, name=name)
+
+
 class Bridge:
     """What `plane.bridge` gives. Data is JSON text, JSON bytes or plain values."""
 
@@ -416,11 +427,8 @@ class Bridge:
         on_timeout: Callable[[], None] = partial(live.cancel, ABORT)
         if lookout is not None:
             on_timeout = partial(lookout.start_soon, abort_unless_read_elsewhere, "m4trix reconnect window")
-        timer = IdleTimer(window, self._env.clock, self._spawn, on_timeout)
+        timer = IdleTimer(window, self._env.clock, _ReconnectWindow(self._starter.nursery, on_timeout))
         live.readers.time_clients(timer)
-
-    def _spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None:
-        self._starter.nursery.start_soon(function, name=name)
 
     def _check_sends(self) -> None:
         if not self._plan.sends:

@@ -368,7 +368,8 @@ async def test_a_run_that_has_waited_leaves_nothing_for_the_garbage_collector(au
             await trio.sleep(1)
             assert await statuses(plane) == ["completed"]
             env = plane._services.env
-            assert [each for each in gc.get_objects(0) if type(each) in (LiveRun, Waiting) and each._env is env] == []
+            assert [each for each in gc.get_objects(0) if type(each) is LiveRun and each.env is env] == []
+            assert [each for each in gc.get_objects(0) if type(each) is Waiting and each._env is env] == []
     finally:
         gc.enable()
 

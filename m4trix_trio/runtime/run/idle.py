@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 import trio
 
@@ -9,28 +10,28 @@ import trio
 Spawn = Callable[[Callable[[], Awaitable[None]], str], None]
 
 
-def _nothing(*arguments: object) -> None:
-    pass
+class TimerOwner(Protocol):
+    def spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None: ...
+
+    def on_idle_timeout(self) -> None: ...
 
 
 class IdleTimer:
-    """Calls `on_timeout` once there has been no work for `seconds`.
+    """Tells its owner once there has been no work for `seconds`.
 
     A run may go from busy to idle at every event, and moving a Trio deadline each time would be slow. So this only
     notes the new deadline, and its task, which exists only after the first idle moment, looks again when it wakes.
     """
 
-    __slots__ = ("_clock", "_deadline", "_on_less_work", "_on_timeout", "_seconds", "_spawn", "_watching", "work")
+    __slots__ = ("_clock", "_deadline", "_on_less_work", "_owner", "_seconds", "_watching", "work")
 
-    def __init__(
-        self, seconds: float, clock: Callable[[], float], spawn: Spawn, on_timeout: Callable[[], None]
-    ) -> None:
+    def __init__(self, seconds: float, clock: Callable[[], float], owner: TimerOwner) -> None:
         #: How many pieces of work are in progress.
         self.work = 0
         self._seconds = seconds
         self._clock = clock
-        self._spawn = spawn
-        self._on_timeout = on_timeout
+        #: None once the timer is closed.
+        self._owner: TimerOwner | None = owner
         self._on_less_work: Callable[[], None] | None = None
         self._deadline = math.inf
         self._watching: trio.CancelScope | None = None
@@ -50,16 +51,15 @@ class IdleTimer:
             self._on_less_work()
 
     def restart(self) -> None:
-        if not self.work and self._seconds < math.inf:
+        if not self.work and self._seconds < math.inf and self._owner is not None:
             self._deadline = self._clock() + self._seconds
             if self._watching is None:
                 self._watching = trio.CancelScope()
-                self._spawn(self._watch, "m4trix idle timer")
+                self._owner.spawn(self._watch, "m4trix idle timer")
 
     def close(self) -> None:
-        """It lets go of its callbacks too, so that it is in no reference cycle with its owner."""
-        self._seconds, self._spawn, self._on_timeout = math.inf, _nothing, _nothing
-        self._on_less_work = None
+        """It lets go of its owner too, so that the two are in no reference cycle."""
+        self._owner = self._on_less_work = None
         if self._watching is not None:
             self._watching.cancel()
 
@@ -71,5 +71,5 @@ class IdleTimer:
                 if self.work or self._clock() >= self._deadline:
                     break
             self._watching = None
-            if not self.work:
-                self._on_timeout()
+            if not self.work and self._owner is not None:
+                self._owner.on_idle_timeout()

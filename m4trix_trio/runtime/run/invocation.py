@@ -46,9 +46,9 @@ from .waiting import Work
 
 
 class InvocationHost:
-    __slots__ = ("_admit", "_children", "_has_raised", "_hooks", "_ignored_emit", "_invalid_emit", "_logic", "_parts",
-                 "_scope", "_stamp", "_task", "_trigger", "active", "agent", "binding", "closed", "is_spared",
-                 "max_event_bytes", "memo", "outlets", "pacer", "thread")  # fmt: skip
+    __slots__ = ("_children", "_has_raised", "_hooks", "_ignored_emit", "_invalid_emit", "_logic", "_parts", "_scope",
+                 "_stamp", "_task", "_trigger", "active", "agent", "binding", "closed", "is_spared", "max_event_bytes",
+                 "memo", "outlets", "pacer", "thread")  # fmt: skip
 
     _trigger: Envelope[Any]
     _task: Task
@@ -67,7 +67,6 @@ class InvocationHost:
         self.closed = self.is_spared = False
         self.memo: Memo | None = None
         self._parts = parts
-        self._admit = parts.admit
         self._hooks = hooks
         #: What this invocation's emits share, made for the first of them.
         self._stamp: Meta | None = None
@@ -146,7 +145,7 @@ class InvocationHost:
             name, correlation_id = self._trigger.name, self._trigger.stamp.correlation_id
             self.log(f'agent "{agent_id}" failed on "{name}", and the run goes on', error)
             route, draft = parts.env.prepare_lifecycle(AgentError(agent_id, name, endings.public_info(error)))
-            self._admit(route, draft, self._new_stamp(correlation_id), self.binding)
+            self._parts.admit(route, draft, self._new_stamp(correlation_id), self.binding)
 
     async def _with_permit(self, logic: Logic, context: Context[Any, Any, Any]) -> None:
         env = self._parts.env
@@ -176,7 +175,7 @@ class InvocationHost:
         if self._stamp is None:
             self._stamp = self._new_stamp(self._trigger.stamp.correlation_id, route)
         if self._hooks is None or not self._emit_as_effect(route, draft, self._stamp, False):
-            self._admit(route, draft, self._stamp, self.binding)
+            self._parts.admit(route, draft, self._stamp, self.binding)
 
     def send(self, route: Route, draft: Draft) -> Awaitable[object] | None:
         """Publish if there is room. Return what the caller must await, which is usually nothing."""
@@ -185,7 +184,7 @@ class InvocationHost:
         if not (line := self._parts.line).has_room(route) and not line.may_pass(route, draft, stamp):
             return line.wait(route, self._when_room(route, draft, stamp), self)
         if self._hooks is None or not self._emit_as_effect(route, draft, stamp, True):
-            self._admit(route, draft, stamp, self.binding, True)
+            self._parts.admit(route, draft, stamp, self.binding, True)
         return self.pacer.pause_shielded() if self.pacer.due() else None  # G10
 
     def _when_room(self, route: Route, draft: Draft, stamp: Meta) -> Callable[[], None]:
@@ -197,7 +196,7 @@ class InvocationHost:
             if self.closed:
                 self.ignore_emit(route.spec.type)
             elif effect is None:
-                self._admit(route, draft, stamp, self.binding, True)
+                self._parts.admit(route, draft, stamp, self.binding, True)
             else:
                 self._publish_once(effect, route, draft, stamp, True)
 
@@ -221,7 +220,7 @@ class InvocationHost:
         def publish() -> None:
             if not self.closed:
                 effect.record(event=self._parts.state.seq + 1)
-                self._admit(route, draft, stamp, self.binding, was_sent)
+                self._parts.admit(route, draft, stamp, self.binding, was_sent)
 
         if effect.past is None and effect.scope.log is not None:
             effect.scope.log.when_sure(effect.scope, publish)
@@ -258,7 +257,7 @@ class InvocationHost:
                 stamp = self._new_stamp(request.id, route)
                 if effect is not None:
                     effect.record(timeout=expectation.timeout, event=parts.state.seq + 1)
-                self._admit(route, draft, stamp, self.binding)
+                self._parts.admit(route, draft, stamp, self.binding)
             else:
                 id, exchange = self._hooks.take_exchange(effect.past.event)
                 request.resume(id, *(exchange[:1], -math.inf) if has_timed_out else (exchange, effect.deadline))
@@ -332,7 +331,7 @@ class InvocationHost:
         has_room = state.events < state.limits.max_events
         if state.phase is Phase.ENDING and state.ending is not None and not state.ending.completes and has_room:
             stamp = self._new_stamp(self._trigger.stamp.correlation_id)
-            self._admit(route, draft, msgspec.structs.replace(stamp, depth=stamp.depth + 1), self.binding)
+            self._parts.admit(route, draft, msgspec.structs.replace(stamp, depth=stamp.depth + 1), self.binding)
 
     def ignore_emit(self, event_type: object) -> None:
         route = self.tool_outlets.get(event_type) if isinstance(event_type, type) else None
@@ -389,7 +388,7 @@ class InvocationHost:
             ):
                 data = await make()
             self._check_may_go_on()
-            self._admit(
+            self._parts.admit(
                 self._parts.env.routes.checkpoint(name), (None, data, None), self._new_stamp(None), self.binding
             )
             effect.end("succeeded")

@@ -1,9 +1,7 @@
-"""What the parts of a run are given in place of the run."""
+"""What the parts of a run may use of the run."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
-
-import msgspec
 
 from ...core.codec import Draft
 from ...core.envelope import Meta
@@ -16,11 +14,11 @@ from .backpressure import Line
 from .deadlocks import AgentNode
 from .endings import Ending
 from .environment import Prepared, RunEnvironment, RunSpec
-from .idle import IdleTimer, Spawn
+from .idle import IdleTimer
 from .questions import Questions
 from .readers import RunReaders
 from .replies import Replies
-from .state import Phase, RunState
+from .state import RunState
 from .waiting import Waiting
 from .writer import Writer
 
@@ -41,16 +39,12 @@ class ChildRun(Protocol):
     def agents(self) -> list[AgentNode]: ...
 
 
-class Admit(Protocol):
-    def __call__(self, route: Route, draft: Draft, stamp: Meta, by: Binding | None, was_sent: bool = False) -> int: ...
-
-
 class UsageNotes(Protocol):
     def note_usage(self, usage: Usage, *, is_own: bool) -> None: ...
 
 
-class RunParts(msgspec.Struct, frozen=True, eq=False):
-    """What a run's mailboxes, invocations and hooks get in place of the run: its other parts, and a few callbacks."""
+class RunParts(Protocol):
+    """A run, as its mailboxes, invocations and hooks see it: its other parts, and a few of its methods."""
 
     env: RunEnvironment
     spec: RunSpec
@@ -58,23 +52,27 @@ class RunParts(msgspec.Struct, frozen=True, eq=False):
     trace: RunTrace | None
     #: None if the store never waits.
     writer: Writer | None
-    claim: UsageNotes | None
     replies: Replies
     line: Line
     readers: RunReaders
     idle: IdleTimer
-    admit: Admit
-    end: Callable[[Ending, Binding | None], bool]
-    spawn: Spawn
-    new_child: Callable[[RunSpec, Prepared], ChildRun]
-    #: Makes them, and the run's `Waiting`, the first time that it is called.
-    questions: Callable[[], Questions]
+
+    @property
+    def claim(self) -> UsageNotes | None: ...
+
+    def admit(self, route: Route, draft: Draft, stamp: Meta, by: Binding | None, was_sent: bool = False) -> int: ...
+
+    def end(self, ending: Ending, by: Binding | None) -> bool: ...
+
+    def spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None: ...
+
+    def new_child(self, spec: RunSpec, start: Prepared) -> ChildRun: ...
+
+    def questions(self) -> Questions:
+        """Makes them, and the run's `Waiting`, the first time that it is called."""
 
     def rouse(self) -> None:
-        if self.state.phase is Phase.WAITING:
-            self.questions().waiting.rouse()
+        """Begin to wake the run, if it is waiting."""
 
     async def awake(self) -> None:
-        """Not a checkpoint unless the run is waiting."""
-        if self.state.phase is Phase.WAITING:
-            await self.questions().waiting.awake()
+        """Return once the run is not waiting. Not a checkpoint unless it is."""

@@ -7,6 +7,7 @@ end has been matched by then. The waiter returns the reply only once it is store
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NoReturn, Self
 
 import trio
@@ -26,6 +27,8 @@ from .writer import Writer
 
 #: The events that have had one correlation id, beginning with the request.
 Exchange = list[tuple[Route, Envelope[Any]]]
+#: Shared by the many runs that never make a request.
+_NO_REQUESTS: Any = MappingProxyType({})
 
 
 class Replies:
@@ -42,7 +45,7 @@ class Replies:
         mailboxes: Mapping[Binding, MailboxView],
         unclaimed: Mapping[str | None, Exchange] | None,
     ) -> None:
-        self.requests: dict[str | None, Request] = {}
+        self.requests: dict[str | None, Request] = _NO_REQUESTS
         self._spec = spec
         self._state = state
         self._env = env
@@ -53,6 +56,8 @@ class Replies:
         self._unclaimed = unclaimed
 
     def new_request(self, route: Route, expectation: Expectation, asker: AgentNode | None) -> Request:
+        if self.requests is _NO_REQUESTS:
+            self.requests = {}
         self._count += 1
         deadline = self._env.clock() + expectation.timeout
         return Request(self, f"{self._spec.token}-r{self._count}", route, expectation, asker, deadline)

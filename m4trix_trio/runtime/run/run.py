@@ -47,7 +47,6 @@ from .idle import IdleTimer
 from .invocation import InvocationHost
 from .logs import OverruledError, PlainLog
 from .mailbox import Mailbox
-from .parts import RunParts
 from .questions import Questions
 from .readers import RunReaders
 from .replies import Replies
@@ -59,15 +58,16 @@ from .writer import Writer
 
 
 class LiveRun:
-    """Once it is made, call `run_to_end`, or stop it and call `finish`. Either releases its pin on its context."""
+    """Once it is made, call `run_to_end`, or stop it and call `finish`. Either releases its pin on its context.
 
-    __slots__ = ("_alarm", "_append_now", "_context_variables", "_env", "_idle", "_if_cancelled",
-                 "_is_being_cancelled", "_line", "_mailboxes", "_may_be_handed_over", "_milestone", "_nursery",
-                 "_parts", "_questions", "_refusal", "_replies", "_spawn", "_start", "_subscribers", "_trace",
-                 "_writer", "claim", "outcome", "readers", "spec", "state")  # fmt: skip
+    Its mailboxes, invocations and hooks know it only as `RunParts`, and its idle timer as `TimerOwner`.
+    """
+
+    __slots__ = ("_alarm", "_append_now", "_context_variables", "_if_cancelled", "_is_being_cancelled", "_mailboxes",
+                 "_may_be_handed_over", "_milestone", "_nursery", "_questions", "_refusal", "_start", "claim", "env",
+                 "idle", "line", "outcome", "readers", "replies", "spec", "state", "trace", "writer")  # fmt: skip
 
     _nursery: trio.Nursery
-    _parts: RunParts
 
     def __init__(
         self, env: RunEnvironment, spec: RunSpec, start: Prepared | Restored, claim: RunClaim | None = None
@@ -78,10 +78,10 @@ class LiveRun:
         self.claim = claim
         #: Set when the run has finished.
         self.outcome: Outcome | None = None
-        self._env, self._subscribers = env, env.subscribers
+        self.env = env
         self._start: Prepared | Restored | None = start
         self._mailboxes: dict[Binding, Mailbox] = {}
-        self._trace: RunTrace | None = None
+        self.trace: RunTrace | None = None
         self._questions: Questions | None = None
         self._context_variables = contextvars.copy_context()
         self._may_be_handed_over = self._is_being_cancelled = False
@@ -93,22 +93,21 @@ class LiveRun:
         self._milestone: trio.Event | None = None
         if isinstance(start, Restored):
             state.restore(start.seq, start.last_name, start.events, start.usage, start.own_usage)
-        self._spawn = self._start_task  # bound once, for all the parts
-        self._idle = IdleTimer(spec.limits.idle_timeout, env.clock, self._spawn, self._on_idle_timeout)
+        self.idle = IdleTimer(spec.limits.idle_timeout, env.clock, self)
 
         # The in-memory store takes an event at once. Any other needs a writer.
         self._append_now: Callable[[StoredEvent], None] | None = None
-        self._writer: Writer | None = None
+        self.writer: Writer | None = None
         if spec.pin is not None and env.store_never_waits and (spec.fence is None or spec.own_fence is None):
             self._append_now = spec.pin.append_nowait
         else:
             log = claim or PlainLog(env.store, spec.key, spec.own_fence)
-            self._writer = Writer(log, env, state, self._idle, self._spawn, self._on_stored, self._on_store_failure)
+            self.writer = Writer(log, env, state, self.idle, self.spawn, self._on_stored, self._on_store_failure)
             if claim is not None:
-                claim.attach(state, self._writer, self.hand_over_or_cancel, self.on_takeover)
+                claim.attach(state, self.writer, self.hand_over_or_cancel, self.on_takeover)
         requests = start.requests if isinstance(start, Restored) else None
-        self._replies = Replies(spec, state, env, self._writer, self._mailboxes, requests)
-        self._line = Line(state, env, self._replies, self._mailboxes)
+        self.replies = Replies(spec, state, env, self.writer, self._mailboxes, requests)
+        self.line = Line(state, env, self.replies, self._mailboxes)
 
     # The run's life
 
@@ -131,8 +130,8 @@ class LiveRun:
                             if self.state.is_open:
                                 await self._alarm.wait(self._on_cancellation)
                             self._allow_for_cleanup()
-                            if self._writer is not None:
-                                await self._writer.wait(self.state.seq)
+                            if self.writer is not None:
+                                await self.writer.wait(self.state.seq)
                         except BaseException:
                             self.hand_over_or_cancel(if_cancelled)
                             raise
@@ -143,7 +142,7 @@ class LiveRun:
                 self.log_failure()
 
     def _begin(self) -> None:
-        env, spec, state, writer = self._env, self.spec, self.state, self._writer
+        env, spec, state, writer = self.env, self.spec, self.state, self.writer
         start, self._start = self._start, None
         assert start is not None
         seconds = start.time_left if isinstance(start, Restored) else spec.limits.max_duration
@@ -154,59 +153,63 @@ class LiveRun:
             name = start.name if isinstance(start, Restored) else start[0].name
             principal_id = None if spec.principal is None else spec.principal.id
             parent = None if spec.caller is None else spec.caller.trace
-            self._trace = env.observer.start_run(spec.id, spec.key.context_id, principal_id, name, parent)
-            self._append_now = self._append_now and self._trace.timed(self._append_now)
+            self.trace = env.observer.start_run(spec.id, spec.key.context_id, principal_id, name, parent)
+            self._append_now = self._append_now and self.trace.timed(self._append_now)
             if writer is not None:
-                writer.report_to(self._trace)
-        parts = self._trace, writer, self.claim, self._replies, self._line, self.readers, self._idle
-        self._parts = RunParts(
-            env, spec, state, *parts, self._admit, self.end, self._spawn, self._new_child, self._own_questions
-        )
+                writer.report_to(self.trace)
         env.runs.announce(self)
         if isinstance(start, Restored):
             for binding, envelopes in start.queues.items():
                 mailbox = self._open_mailbox(binding)
                 for envelope in envelopes:
                     mailbox.put(envelope)
-            self._idle.restart()
+            self.idle.restart()
             if start.questions is not None:
-                self._own_questions().restore(start.questions)
+                self.questions().restore(start.questions)
         else:
             if spec.caller is not None and self.claim is None:
                 note_run(env, spec, RunSummary("running", parent_id=spec.caller.run_id))
-            publishing.admit_from_outside(self._parts, *start, spec.stamp(None, spec.depth, spec.cause))
+            publishing.admit_from_outside(self, *start, spec.stamp(None, spec.depth, spec.cause))
         self._reach_milestone()
 
-    def _start_task(self, function: Callable[[], Awaitable[None]], name: str) -> None:
+    def spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None:
         """Start a task of the run. It sees the context variables of the run's caller (G16)."""
         self._context_variables.run(self._nursery.start_soon, function, name=name)  # type: ignore[arg-type]
 
-    def _own_questions(self) -> Questions:
+    def questions(self) -> Questions:
         if self._questions is None:
-            env, spec, state, claim, writer = self._env, self.spec, self.state, self.claim, self._writer
+            env, spec, state, claim, writer = self.env, self.spec, self.state, self.claim, self.writer
             parent: Questions | None = None if spec.caller is None else spec.caller.questions()
             unload = partial(self.hand_over_or_cancel, "plane-closed") if self.can_be_unloaded else None
             resting = Resting(env, spec, state, self._nursery.cancel_scope, claim, unload)
-            parts = self._mailboxes, self._replies, writer, self._spawn, None if parent is None else parent.waiting
+            parts = self._mailboxes, self.replies, writer, self.spawn, None if parent is None else parent.waiting
             waiting, keeper = Waiting(env, spec, state, *parts, resting), claim or env.questions
             root, on_question = None if parent is None else parent.root, self.readers.stop_timing_clients
-            self._questions = Questions(env, spec, state, writer, self._admit, keeper, waiting, root, on_question)
-            self._idle.report_less_work(waiting.look_again)
+            self._questions = Questions(env, spec, state, writer, self.admit, keeper, waiting, root, on_question)
+            self.idle.report_less_work(waiting.look_again)
             if parent is not None:
                 parent.waiting.look_again()
         return self._questions
+
+    def rouse(self) -> None:
+        if self.state.phase is Phase.WAITING:
+            self.questions().waiting.rouse()
+
+    async def awake(self) -> None:
+        if self.state.phase is Phase.WAITING:
+            await self.questions().waiting.awake()
 
     def waiting(self) -> Waiting | None:
         return None if self._questions is None else self._questions.waiting
 
     def accept_answer(self, answer: Answer) -> None:
         if self.state.has_started and self.state.is_open:
-            self._own_questions().accept(answer)
+            self.questions().accept(answer)
 
     # The path of an event
 
     @enable_ki_protection
-    def _admit(self, route: Route, draft: Draft, stamp: Meta, by: Binding | None, was_sent: bool = False) -> int:
+    def admit(self, route: Route, draft: Draft, stamp: Meta, by: Binding | None, was_sent: bool = False) -> int:
         """Give an event its place in the open run, and return that. One that `was_sent` is never dropped (G8)."""
         state, name = self.state, route.name
         if not (seq := state.take_place(name, route.counted)):
@@ -215,15 +218,15 @@ class LiveRun:
             raise ending.error  # type: ignore[misc]
         payload, data, copier = draft
         envelope = Envelope(name, payload, data, copier, stamp, seq, now := time())
-        if self._writer is not None:
-            self._writer.submit(route, envelope)  # which calls `_on_stored` later
+        if self.writer is not None:
+            self.writer.submit(route, envelope)  # which calls `_on_stored` later
         else:
             if route.durable:
                 self._append_now(StoredEvent(name, data, route.channels, stamp, seq, now))  # type: ignore[misc]
-            if self.readers.audience is not None or self._subscribers.wanted:
+            if self.readers.audience is not None or self.env.subscribers.wanted:
                 self._deliver_to_readers(route, envelope)
         if stamp.correlation_id is not None:
-            self._replies.offer(route, envelope)
+            self.replies.offer(route, envelope)
         if not route.has_consumers or not state.is_open:  # a reader's `where` may have cancelled the run
             return seq
         if route.terminals and (terminal := state.check_terminal(envelope, route.terminals)):
@@ -232,10 +235,10 @@ class LiveRun:
         droppable = not (route.durable or was_sent)
         for binding in route.listeners:
             (self._mailboxes.get(binding) or self._open_mailbox(binding)).put(envelope, droppable)
-        if self._env.waits.senders:  # a fuller mailbox, or a request that has travelled on, may close a cycle
-            self._line.admit_waiters()
-            if request := self._replies.requests.get(stamp.correlation_id):
-                self._env.waits.check(request.asker)
+        if self.env.waits.senders:  # a fuller mailbox, or a request that has travelled on, may close a cycle
+            self.line.admit_waiters()
+            if request := self.replies.requests.get(stamp.correlation_id):
+                self.env.waits.check(request.asker)
         return seq
 
     def _on_stored(self, route: Route, envelope: Envelope[Any]) -> None:
@@ -248,12 +251,12 @@ class LiveRun:
         if (audience := self.readers.audience) is not None:
             for reader in audience.of[route]:
                 reader.push(envelope)
-        if self._subscribers.wanted and to_subscribers:
-            self._subscribers.broadcast(route, envelope, self._trace)
+        if self.env.subscribers.wanted and to_subscribers:
+            self.env.subscribers.broadcast(route, envelope, self.trace)
 
     def _open_mailbox(self, binding: Binding) -> Mailbox:
-        hooks = None if self.claim is None else self.claim.hooks_for(binding, self._parts)
-        mailbox = self._mailboxes[binding] = Mailbox(InvocationHost(binding, self._parts, hooks), self._parts)
+        hooks = None if self.claim is None else self.claim.hooks_for(binding, self)
+        mailbox = self._mailboxes[binding] = Mailbox(InvocationHost(binding, self, hooks), self)
         return mailbox
 
     # For handles, once it has started
@@ -261,24 +264,24 @@ class LiveRun:
     def publish(self, route: Route, draft: Draft, correlation_id: str | None) -> Awaitable[None]:
         if self.outcome is not None:
             return publishing.refuse(self.state.stopped_error(self.spec.id))
-        return publishing.publish(self._parts, route, draft, correlation_id)
+        return publishing.publish(self, route, draft, correlation_id)
 
     def request(self, route: Route, draft: Draft, expectation: Expectation) -> Awaitable[Envelope[Any]]:
         if self.outcome is not None:
             return publishing.refuse(self.state.stopped_error(self.spec.id))
-        return publishing.request(self._parts, route, draft, expectation)
+        return publishing.request(self, route, draft, expectation)
 
     @property
     def delivered(self) -> int:
         """The place of the last event that readers were given. A new reader gets every event after it."""
-        return self.state.seq if self._writer is None else self._writer.released
+        return self.state.seq if self.writer is None else self.writer.released
 
     # Stopping. These start no task and call no user code, since Trio's cancellation may be calling them.
 
     def end(self, ending: Ending, by: Binding | None = None) -> bool:
         """Return whether this ending is the first. The agent that completes a run, `by`, may finish its invocation."""
-        if ending.is_urgent and self._writer is not None:
-            self._writer.share_one_timeout()
+        if ending.is_urgent and self.writer is not None:
+            self.writer.share_one_timeout()
         return self._signal(Signal.END, ending, spared=by if ending.completes else None)
 
     def cancel(self, reason: str) -> None:
@@ -298,25 +301,25 @@ class LiveRun:
         """The store says that another plane has taken the run: to go on with it, or else to end it as `loss` says."""
         if isinstance(loss, OverruledError):
             self._signal(Signal.OVERRULE, loss.ending)
-        elif self._signal(Signal.TAKEOVER) and not self._env.runs.is_closing:
+        elif self._signal(Signal.TAKEOVER) and not self.env.runs.is_closing:
             self.log("another plane has taken it over, so it stops here")
         self.cancel("plane-closed")  # as above
 
     def _on_cancellation(self) -> None:
         """The nursery is being cancelled, from outside or by its own deadline, which is `max_duration`."""
         self._is_being_cancelled = True
-        if self._env.clock() < self.state.deadline:
+        if self.env.clock() < self.state.deadline:
             self.hand_over_or_cancel(self._if_cancelled)
         else:
             self.end(endings.max_duration(self.spec.limits.max_duration))
 
-    def _on_idle_timeout(self) -> None:
+    def on_idle_timeout(self) -> None:
         memos = (mailbox.host.memo for mailbox in self._mailboxes.values())
         lacks = [lack for memo in memos if memo and (lack := memo.lacking())]
         self.end(endings.idle_timeout(self.spec.limits.idle_timeout, self.state.last_name, lacks))
 
     def _on_store_failure(self, error: Exception) -> None:
-        has_stored = self._writer is not None and self._writer.log.has_stored
+        has_stored = self.writer is not None and self.writer.log.has_stored
         if isinstance(error, endings.REFUSED_STARTS) and not has_stored:
             self._refusal = error
             self._signal(Signal.REFUSAL, endings.store_error(error))
@@ -336,15 +339,15 @@ class LiveRun:
         for binding, mailbox in self._mailboxes.items():
             # Cancelling again what Trio is already cancelling would recurse through every generation of child runs.
             mailbox.close(spare=binding is spared, cancel=not self._is_being_cancelled)
-        if self._replies.requests:
-            self._replies.close()
-        if self._line.length:
-            self._line.admit_waiters()
+        if self.replies.requests:
+            self.replies.close()
+        if self.line.length:
+            self.line.admit_waiters()
         if self._questions is not None:
             self._questions.close()
         if self._milestone is not None:  # it may be waiting for its turn
             self._reach_milestone()
-        self._idle.close()
+        self.idle.close()
         self.readers.stop_waiting()
         self._alarm.ring()
         return True
@@ -355,7 +358,7 @@ class LiveRun:
             self._nursery.cancel_scope.deadline = math.inf
         for mailbox in self._mailboxes.values():
             if mailbox.host.active is not None:
-                mailbox.limit_grace(self._env.end_grace)
+                mailbox.limit_grace(self.env.end_grace)
                 if self.claim is not None and not self.state.is_leaving:
                     self.claim.mark_progress()  # so that a crash in its cleanup cannot undo the ending
 
@@ -364,7 +367,7 @@ class LiveRun:
     @enable_ki_protection
     async def finish(self) -> None:
         """Every task of the run has exited: write the run-end event, and give it to the readers."""
-        state, writer = self.state, self._writer
+        state, writer = self.state, self.writer
         if state.is_leaving and writer is not None and not writer.log.has_stored:
             ending = endings.store_error(writer.error) if writer.error else endings.cancelled("plane-closed")
             state.move(Signal.NOTHING_STORED, ending)
@@ -380,7 +383,7 @@ class LiveRun:
             if self.claim is None and (state.error is not None or state.usage or self.spec.caller):
                 parent_id = None if self.spec.caller is None else self.spec.caller.run_id
                 summary = summary_of_end(envelope.payload, parent_id, state.own_usage, describe_cause(state.error))
-                note_run(self._env, self.spec, summary)
+                note_run(self.env, self.spec, summary)
             if self._append_now is not None:
                 self._append_now(event)
             elif writer is not None:
@@ -400,7 +403,7 @@ class LiveRun:
                 self._clean_up(event)
 
     def _new_end_event(self) -> tuple[Route, Envelope[Any], StoredEvent]:
-        route, (payload, data, copier) = self._env.prepare_lifecycle(self._end_payload())
+        route, (payload, data, copier) = self.env.prepare_lifecycle(self._end_payload())
         envelope = Envelope(route.name, payload, data, copier, self.spec.stamp(None), self.state.seq + 1, time())
         return route, envelope, envelope.to_stored(route.channels)
 
@@ -416,20 +419,20 @@ class LiveRun:
         if state.is_leaving:
             self._refusal = endings.left_error(spec.id)
         terminal, error = None if state.ending is None else state.ending.event, self._refusal or state.error
-        end, stored_nothing = self._end_payload(), self._writer is not None and not self._writer.log.has_stored
+        end, stored_nothing = self._end_payload(), self.writer is not None and not self.writer.log.has_stored
         self.outcome = Outcome(spec.id, spec.key.context_id, end, error, terminal, end_event, stored_nothing)
         self._mailboxes.clear()
-        if self._writer is not None:
-            self._writer.close()
+        if self.writer is not None:
+            self.writer.close()
         if self.claim is not None:
             self.claim.close()
         if spec.pin is not None:
             spec.pin.release()
-        self._env.runs.remove(self)
+        self.env.runs.remove(self)
         self.readers.finish(self._refusal)
-        if self._trace is not None:
-            self._trace.end(self.outcome, state.events)
-        self._start = self._append_now = self._trace = self._questions = self._parts = self._spawn = None  # type: ignore[assignment]
+        if self.trace is not None:
+            self.trace.end(self.outcome, state.events)
+        self._start = self._append_now = self.trace = self._questions = None
         self._reach_milestone()
 
     def result(self) -> Outcome:
@@ -445,7 +448,7 @@ class LiveRun:
             self.log(f"it failed with {self.outcome.kind}", self.outcome.error)
 
     def log(self, what: str, error: BaseException | None = None) -> None:
-        self._env.log.report(self.spec.describe(what), error)
+        self.env.log.report(self.spec.describe(what), error)
 
     # Other ways to run it
 
@@ -464,12 +467,12 @@ class LiveRun:
                 then()
         self.log_failure()
 
-    def _new_child(self, spec: RunSpec, start: Prepared) -> LiveRun:
-        return LiveRun(self._env, spec, start, self.claim and self.claim.for_child(spec))
+    def new_child(self, spec: RunSpec, start: Prepared) -> LiveRun:
+        return LiveRun(self.env, spec, start, self.claim and self.claim.for_child(spec))
 
     async def run_as_child(self) -> None:
         """It takes no turn and passes a closing plane, since its parent is already in."""
-        self._env.runs.add(self)
+        self.env.runs.add(self)
         start = self._start
         if isinstance(start, tuple) and (too_deep := self.state.check_depth(start[0].name, self.spec.depth, None)):
             self.end(too_deep)
@@ -482,12 +485,12 @@ class LiveRun:
         """Stop the run if its context has used its id. A store that waits would otherwise say so at the first write."""
 
         async def look() -> None:
-            if await read_run_page(self._env.store, self.spec.key, self.spec.id, limit=1):
+            if await read_run_page(self.env.store, self.spec.key, self.spec.id, limit=1):
                 raise duplicate_run(self.spec.key, self.spec.id)
 
         self._refuse_used_id()
         must_ask = ask_store and self.state.is_open and self.spec.pin is None
-        if must_ask and self._writer is not None and (error := await self._writer.retry(look, shield=False)):
+        if must_ask and self.writer is not None and (error := await self.writer.retry(look, shield=False)):
             self._on_store_failure(error)
 
     def _refuse_used_id(self) -> None:
@@ -498,11 +501,11 @@ class LiveRun:
     async def join_line(self, on_busy: str) -> Exception | None:
         """Take a place in the store's line for the context. Return the error if the context is busy and it may not."""
         assert self.claim is not None
-        assert self._writer is not None
+        assert self.writer is not None
         if self.state.has_started:  # it gave up its turn while it waited
-            error = await self.claim.rejoin_line(partial(self._writer.retry, shield=False))
+            error = await self.claim.rejoin_line(partial(self.writer.retry, shield=False))
         else:
-            error = await self._writer.write_now(partial(self.claim.join_line, on_busy))
+            error = await self.writer.write_now(partial(self.claim.join_line, on_busy))
         if error is not None and not isinstance(error, ContextBusyError):
             self._on_store_failure(error)
             return None
@@ -519,7 +522,7 @@ class LiveRun:
         """Return True once the start event is stored, or False once the run has finished without that."""
         while not self.state.has_started and self.outcome is None:
             await self._next_milestone()
-        if self.state.has_started and (self._writer is None or await self._writer.wait(1)):
+        if self.state.has_started and (self.writer is None or await self.writer.wait(1)):
             return True
         await self.finished()
         return False
@@ -553,12 +556,12 @@ class LiveRun:
             may_go_on
             and self.state.is_open
             and self.state.has_started
-            and self._writer is not None
-            and self._writer.is_idle
+            and self.writer is not None
+            and self.writer.is_idle
         )
 
     async def flushed(self) -> None:
-        if (writer := self._writer) is not None:
+        if (writer := self.writer) is not None:
             await writer.wait_until(lambda: writer.is_idle)
 
     def agents(self) -> list[AgentNode]:
@@ -567,5 +570,5 @@ class LiveRun:
     def count(self) -> tuple[int, int, int, int]:
         """How many mailboxes, queued events, readers and waiters it has."""
         queued = sum(mailbox.queued for mailbox in self._mailboxes.values())
-        waiters = len(self._replies.requests) + self._line.length
+        waiters = len(self.replies.requests) + self.line.length
         return len(self._mailboxes), queued, len(self.readers.everyone()), waiters
