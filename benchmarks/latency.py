@@ -1,4 +1,6 @@
-"""The time from an emit to its handler, and the time that an import takes: python benchmarks/latency.py [SAMPLES]
+"""The time from an emit to its handler, and the time that an import takes.
+
+    python benchmarks/latency.py [SAMPLES [STORE...]]
 
 Exits with 1 if a goal is missed.
 """
@@ -8,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from tempfile import TemporaryDirectory
 
 import trio
@@ -17,6 +20,7 @@ from harness import TEXT
 from m4trix_trio import Context, Plane, agent
 from ours import Begin, Done, Ping, Pong, Token, network_of
 
+STORES = "memory", "sqlite", "postgres"
 P99_GOAL_MS = 5
 IMPORT_GOAL = 1.5
 FLOOD_EVENTS = 20_000
@@ -73,10 +77,12 @@ def import_seconds(modules: str, cache: str) -> float:
     return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
 
 
-def main(samples: int) -> None:
+def main(samples: int, stores: Sequence[str]) -> None:
+    if samples < 2 or not set(stores) <= set(STORES):
+        sys.exit(f"Give at least 2 samples, and then any of the stores {', '.join(STORES)}.")
     print("| Store | Load | p50, ms | p99, ms | Longest, ms |\n|---|---|--:|--:|--:|")
     missed = False
-    for store in "memory", "sqlite":
+    for store in stores:
         for load, burst in LOADS.items():
             seen = trio.run(milliseconds, store, burst, samples)
             cuts = statistics.quantiles(seen, n=100, method="inclusive")
@@ -91,4 +97,4 @@ def main(samples: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 2000)
+    main(int(sys.argv[1]) if sys.argv[1:] else 2000, sys.argv[2:] or STORES)

@@ -16,7 +16,7 @@ import msgspec
 import trio
 
 import harness
-from harness import CONSUMERS, IN_FLIGHT, TEXT, VARIANT, YIELD_EVERY, Meter, Tally
+from harness import CONSUMERS, IN_FLIGHT, STREAMS, TEXT, VARIANT, YIELD_EVERY, Meter, Tally
 from m4trix_trio import (
     Agent,
     AgentNetwork,
@@ -284,24 +284,29 @@ async def postgres_runs(n: int, meter: Meter, in_flight: int = IN_FLIGHT) -> Non
             assert (len(keys), len((await store.read_context(keys[-1])).events)) == (n, 5)
 
 
-async def token_stream(n: int, meter: Meter) -> None:
-    tally = Tally()
+async def token_stream(n: int, meter: Meter, streams: int = 1, burst: int = YIELD_EVERY) -> None:
+    each, tallies = max(n // streams, 1), [Tally() for _ in range(streams)]
 
     @agent
     async def speaker(ctx: Context[Begin, Token]) -> None:
-        for i in range(n):
+        for i in range(each):
             ctx.emit(Token(i, TEXT, True))
-            if (i + 1) % YIELD_EVERY == 0:
+            if (i + 1) % burst == 0:
                 await trio.lowlevel.checkpoint()
         ctx.complete()
 
+    async def listen(tally: Tally) -> None:
+        async with plane.stream(Begin(0, TEXT, True), channel="work") as events:
+            async for envelope in events:
+                if envelope.name == "token":
+                    tally.see(envelope.payload.i)
+
     async with network_of(speaker).run() as plane:
-        with meter.time(n):
-            async with plane.stream(Begin(0, TEXT, True), channel="work") as events:
-                async for envelope in events:
-                    if envelope.name == "token":
-                        tally.see(envelope.payload.i)
-    assert tally.count == n
+        with meter.time(streams * each):
+            async with trio.open_nursery() as nursery:
+                for tally in tallies:
+                    nursery.start_soon(listen, tally)
+    assert all(tally.count == each for tally in tallies)
 
 
 async def parked_runs(n: int, meter: Meter) -> None:
@@ -440,6 +445,7 @@ elif __name__ == "__main__":
             "request-reply": request_reply,
             "many-runs": many_runs,
             "token-stream": token_stream,
+            "token-trickle": partial(token_stream, streams=STREAMS, burst=1),
             "parked-runs": parked_runs,
             "sqlite-runs": sqlite_runs,
             "sqlite-one-run": partial(sqlite_runs, in_flight=1),

@@ -63,9 +63,9 @@ async def in_lanes(n: int, job: Callable[[int], Awaitable[object]]) -> None:
             nursery.start_soon(lane)
 
 
-async def until_unloaded(plane: Plane) -> None:
+async def until_unloaded(plane: Plane, every: float = 0.01) -> None:
     while plane.statistics().active_runs:
-        await trio.sleep(0.01)
+        await trio.sleep(every)
 
 
 async def waiting_runs(n: int, meter: Meter) -> None:

@@ -116,7 +116,11 @@ async def waiting_runs(n: int, meter: Meter) -> None:
         handles = await start_waiting(range(n))
         with meter.memory(n):
             handles += await start_waiting(range(n, 2 * n))
-        await harness.time_runs(2 * n, Meter(), partial(answer, handles))
+        assert (len(WAITING), await answer(handles, n - 1)) == (2 * n, n + 2)
+        for task in (rest := asyncio.all_tasks() - {asyncio.current_task()}):  # answering them all takes minutes
+            task.cancel()
+        await asyncio.wait(rest)
+        WAITING.clear()
 
 
 async def answer_runs(n: int, meter: Meter) -> None:

@@ -11,7 +11,7 @@ import sys
 
 import trio
 
-from cases import CASES, crowds, features, interfaces, payloads, storage  # noqa: F401  Each adds its cases.
+from cases import CASES, crowds, durable, features, interfaces, payloads, storage  # noqa: F401  Each adds its cases.
 from harness import Meter
 
 MOST_GROWTH = 2

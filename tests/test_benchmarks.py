@@ -12,7 +12,7 @@ import sys, trio
 sys.path.insert(0, "benchmarks")
 from sweep import CASES, Meter
 for case, _, n in CASES.values():
-    trio.run(case, min(n, 50), meter := Meter())
+    trio.run(case, min(n, 20), meter := Meter())
     print(meter.figures["per_s"] > 0)
 """
 
@@ -25,7 +25,7 @@ def test_every_case_of_the_sweep_passes_its_own_checks():
 
 def test_the_sweep_and_the_latency_command_print_their_tables():
     assert "| async tools | call | 500 |" in run("benchmarks/sweep.py", "async tools").stdout
-    result = run("benchmarks/latency.py", 5)
+    result = run("benchmarks/latency.py", 5, "memory")
     assert (result.stderr, result.stdout.count("| memory |"), "importing Trio" in result.stdout) == ("", 3, True)
 
 

@@ -2,7 +2,9 @@
 
 import re
 
+from benchmarks.servers import Redis
 from benchmarks.soak import EXPECTED
+from tests.kit import needs_server
 from tests.test_examples import run
 
 #: Each `execute` leaks a little, and the first one also leaves a task and a subscription.
@@ -50,3 +52,9 @@ def test_the_soak_fails_on_a_planted_leak_and_names_each_other_planted_fault():
     assert {"Memory grew after warm-up", "Statistics are not back at zero", "Tasks remain"} <= problems.keys()
     assert problems["An ending never occurred"] == "cancelled drained"
     assert any(problem.startswith("A history breaks G") for problem in problems)
+
+
+def test_a_short_soak_on_sqlite_and_redis_hands_runs_over_and_leaves_nothing():
+    needs_server(Redis)
+    result = run("benchmarks/soak_sql.py", "sqlite", 0.1)
+    assert (result.returncode, result.stderr, "10 handing over" in result.stdout) == (0, "", True)

@@ -1,11 +1,15 @@
-"""Tools, joins, children, folds, tracing and the assistant."""
+"""Tools, joins, children, folds, tracing, the assistant and asyncio."""
 
+import asyncio
 from typing import Any
 
-from harness import TEXT, Meter
-from m4trix_trio import Context, ContextFold, Tracer, agent, gather, join, tool
-from m4trix_trio.assistant import Answer, Prompt, ScriptedModel, assistant_network
-from ours import Begin, Ping, Pong, chain, network_of, time_runs
+import trio
+
+from harness import TEXT, Meter, Workload
+from m4trix_trio import Context, ContextFold, Tracer, agent, aio, gather, join, tool
+from m4trix_trio.assistant import Answer, Prompt, ScriptedModel, assistant_network, generate
+from ours import Begin, Ping, Pong, Token, chain, many_runs_from_asyncio, network_of, time_runs
+from ours_model import InstantModel
 
 from . import case, plane_on
 
@@ -134,3 +138,37 @@ async def assistant(n: int, meter: Meter) -> None:
         with meter.time(n):
             for _ in range(n):
                 assert (await session.execute(Prompt(TEXT))).result(Answer).text
+
+
+@case("generate, with two tools", "call", 100, store="memory")
+@case("generate, with two tools, sqlite, recovering", "call", 30, store="sqlite")
+async def generated(n: int, meter: Meter, store: str) -> None:
+    @agent(tools=[add])
+    async def caller(ctx: Context[Begin]) -> None:
+        for _ in range(n):
+            assert await generate(ctx, InstantModel(), TEXT) == "3 7"
+        ctx.complete()
+
+    async with plane_on(store, network_of(caller, name="generate"), recover=store != "memory") as plane:
+        with meter.time(n):
+            await plane.execute(BEGIN)
+
+
+async def stream_to_asyncio(n: int, meter: Meter) -> None:
+    @agent
+    async def speaker(ctx: Context[Begin, Token]) -> None:
+        for i in range(n):
+            ctx.emit(Token(i, TEXT, True))
+            await trio.lowlevel.checkpoint()
+        ctx.complete()
+
+    async with aio.open(network_of(speaker)) as plane:
+        with meter.time(n):
+            async with plane.stream(BEGIN, channel="work") as events:
+                assert sum([each.name == "token" async for each in events]) == n
+
+
+@case("from asyncio, many runs", "run", 500, workload=many_runs_from_asyncio)
+@case("from asyncio, a stream", "token", 10_000, workload=stream_to_asyncio)
+async def from_asyncio(n: int, meter: Meter, workload: Workload) -> None:
+    await trio.to_thread.run_sync(asyncio.run, workload(n, meter))

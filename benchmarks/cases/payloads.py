@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 import msgspec
+import pydantic
 
 from harness import Meter, Tally
 from m4trix_trio import Context, agent, event
@@ -75,3 +76,24 @@ async def table(n: int, meter: Meter, declared: Any, row: Callable[[int], object
     rows = (getattr(declared, "__origin__", list))(map(row, range(n)))
     payload = event("table")(msgspec.defstruct("Table", [("rows", declared)], frozen=True))(rows)
     await pass_on(payload, 20, 20 * n, meter)
+
+
+class ModelRow(pydantic.BaseModel):
+    id: int
+    name: str
+    tags: list[str]
+
+
+@event("rows")
+class ModelRows(pydantic.BaseModel):
+    rows: list[ModelRow]
+
+
+@case("Pydantic models, small", "event", 2000)
+async def small_models(n: int, meter: Meter) -> None:
+    await pass_on(ModelRows(rows=[ModelRow(id=0, name="name", tags=["a", "b"])]), n, n, meter)
+
+
+@case("Pydantic models, nested", "row", 500)
+async def nested_models(n: int, meter: Meter) -> None:
+    await pass_on(ModelRows(rows=[ModelRow(id=i, name="name", tags=["a", "b"]) for i in range(n)]), 20, 20 * n, meter)
