@@ -3,6 +3,10 @@
 One task writes, in a worker thread, so writes land in the order that they were asked for. It is shielded: a
 cancelled plane still has run ends to store. A write whose caller has given up before its turn is never made.
 Every piece of work can be repeated, so one that loses its connection is tried again.
+
+A flood must not slow the short runs beside it. Once a bulk append is stored, its caller delivers it and prepares the
+next, which takes the loop and the interpreter's lock. So if a short append waited behind it, that caller gives way for
+one commit. Only its return is put off: no write changes its place.
 """
 
 import time
@@ -24,6 +28,12 @@ _Block = Callable[[StillWanted], AbstractContextManager[Connection]]
 
 READERS = 4
 MAX_GROUP_WRITES = 256
+#: An append of more events than this is bulk.
+SHORT_EVENTS = 32
+#: The caller of a bulk append gives way for at most this long, since the next commit may wait for a lock.
+GIVE_WAY_SECONDS = 0.005
+#: A short append's events get from their commit to their handler in this many turns of the scheduler.
+DELIVERY_TURNS = 4
 #: How long one call goes on trying to reach the database.
 RECONNECT_SECONDS = 5
 #: The loop runs this long, and then pauses for at most as long, and only while other threads use the time.
@@ -53,6 +63,8 @@ class DatabaseThreads:
         self._urgent = trio.CapacityLimiter(1)
         self._writes: deque[_Call] = deque()
         self._more = Alarm()
+        self._is_short_next = False
+        self._giving_way = trio.lowlevel.ParkingLot()
         self._closed = False
         self._gil_sharing = GilSharing.shared()
 
@@ -65,7 +77,17 @@ class DatabaseThreads:
         require_trio()
         if urgent and self._database.writes_in_parallel and callable(work):
             return await self._run_in_thread(self._database.writing, work, self._urgent)
-        return await self._queue(work, urgent)
+        result = await self._queue(work, urgent)
+        if self._is_short_next and type(work) is Append and len(work.events) > SHORT_EVENTS:
+            await self._give_way()
+        return result
+
+    async def _give_way(self) -> None:
+        """Shielded, because the caller's write is stored, and must not look cancelled."""
+        with trio.CancelScope(relative_deadline=GIVE_WAY_SECONDS, shield=True):
+            await self._giving_way.park()
+            for _ in range(DELIVERY_TURNS):
+                await trio.lowlevel.checkpoint()
 
     async def erase_deleted(self) -> None:
         await self._queue(_ERASE, urgent=False)
@@ -105,6 +127,10 @@ class DatabaseThreads:
                     await trio.to_thread.run_sync(self._commit, group, limiter=limiter)
                 for call in group:
                     call.done.ring()
+                following = writes[0].work if writes else None
+                self._is_short_next = type(following) is Append and len(following.events) <= SHORT_EVENTS
+                if self._giving_way:
+                    self._giving_way.unpark_all()
             for slots in self._readers, self._urgent:  # none may be at work when the connections close
                 for _ in range(int(slots.total_tokens)):
                     await slots.acquire_on_behalf_of(object())
