@@ -42,6 +42,4 @@ async def test_a_bulk_append_gives_way(tmp_path, monkeypatch, sizes, patience, r
         await trio.testing.wait_all_tasks_blocked(0.02)
         assert returned == returned_before_the_second_commit
         may_commit.release()
-        while len(returned) < 2:
-            await trio.sleep(0.001)
     assert returned == ([0, 1] if returned_before_the_second_commit else [1, 0])
