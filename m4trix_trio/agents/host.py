@@ -138,7 +138,7 @@ class Host(FoldSource, Protocol):
     def send(self, outlet: Any, draft: Draft) -> Awaitable[object] | None:
         """Publish when there is room. Return what to await, if anything."""
 
-    async def request(self, outlet: Any, draft: Draft, expectation: Expectation) -> Envelope[Any]:
+    def request(self, outlet: Any, draft: Draft, expectation: Expectation) -> Awaitable[Envelope[Any]]:
         """Publish a request, and wait for the reply."""
 
     def emit_at_end(self, outlet: Any, draft: Draft) -> None: ...

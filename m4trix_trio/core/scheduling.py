@@ -99,14 +99,19 @@ class Pacer:
 
 
 class Ungrouped:
-    """Around one of our nurseries: a lone exception comes out as itself, and so does a cancellation."""
+    """Around one of our nurseries: a lone exception comes out as itself, and so does a cancellation.
+
+    Its methods are static, so that an open block keeps no bound method.
+    """
 
     __slots__ = ()
 
-    def __enter__(self) -> None:
+    @staticmethod
+    def __enter__() -> None:
         pass
 
-    def __exit__(self, kind: object, group: BaseException | None, traceback: TracebackType | None) -> None:
+    @staticmethod
+    def __exit__(kind: object, group: BaseException | None, traceback: TracebackType | None) -> None:
         if not isinstance(group, BaseExceptionGroup):
             return
         errors = [error for error in group.exceptions if not _is_cancellation(error)]

@@ -310,7 +310,10 @@ class Locator:
         if correlation_id is not None and is_question_id(correlation_id):
             return await self.services.questions.reply(self.key, correlation_id, route.name, draft[1], route.spec)
         while True:
+            run = None if self._here is None else self._here.run
             try:
+                if run is not None and run.state.is_open:  # the usual case, without the cost of making a `RunHere`
+                    return await run.publish(route, draft, correlation_id)
                 return await (self.known or await self.find_to_write()).publish(route, draft, correlation_id)
             except RunHandedOverError:
                 if self.lookout_if_open is None:

@@ -16,6 +16,7 @@ from ...core.errors import InvocationError
 from ...core.events import outside_spec
 from ...core.limits import Limits
 from ...core.principal import Principal
+from ...core.scheduling import Pacer
 from ...folds.cache import FoldCache
 from ...observe.log import Log
 from ...observe.observer import Observer, RunTrace
@@ -100,6 +101,8 @@ class RunEnvironment:
     clock: Callable[[], float]
     #: Runs at the pace of `clock`, and is cheaper to read.
     pacing_clock: Callable[[], float]
+    #: One serves all the plane's agents, since one task runs at a time and only restarts it when it has just waited.
+    pacer: Pacer = attrs.field(init=False, default=attrs.Factory(lambda env: Pacer(env.pacing_clock), takes_self=True))
 
     def prepare(self, payload: object, channel: Channels) -> Prepared:
         """Validate and route a payload from outside a run."""

@@ -26,7 +26,6 @@ from ...core.hosting import explain_asyncio_error
 from ...core.lifecycle import AgentError
 from ...core.limits import Limits
 from ...core.principal import Principal
-from ...core.scheduling import Pacer
 from ...core.usage import Usage, read_report
 from ...folds.fold import Fold
 from ...observe.observer import RunTrace
@@ -48,7 +47,7 @@ from .waiting import Work
 class InvocationHost:
     __slots__ = ("_children", "_has_raised", "_hooks", "_ignored_emit", "_invalid_emit", "_logic", "_parts", "_scope",
                  "_stamp", "_task", "_trigger", "active", "agent", "binding", "closed", "is_spared", "max_event_bytes",
-                 "memo", "outlets", "pacer", "thread")  # fmt: skip
+                 "memo", "outlets", "thread")  # fmt: skip
 
     _trigger: Envelope[Any]
     _task: Task
@@ -60,7 +59,6 @@ class InvocationHost:
         self.outlets: Mapping[type, Any] = env.routes.own[binding]
         self.thread = env.thread
         self.max_event_bytes = env.max_event_bytes
-        self.pacer = Pacer(env.pacing_clock)
         #: The context of the invocation in progress.
         self.active: Context[Any, Any, Any] | None = None
         #: Whether the run has stopped, and whether this agent completed it and so may finish.
@@ -172,27 +170,27 @@ class InvocationHost:
     # Emitting
 
     def emit(self, route: Route, draft: Draft) -> None:
-        if self._stamp is None:
-            self._stamp = self._new_stamp(self._trigger.stamp.correlation_id, route)
-        if self._hooks is None or not self._emit_as_effect(route, draft, self._stamp, False):
-            self._parts.admit(route, draft, self._stamp, self.binding)
+        if (stamp := self._stamp) is None:
+            stamp = self._stamp = self._new_stamp(self._trigger.stamp.correlation_id, route)
+        if self._hooks is None or not self._emit_as_effect(route, draft, stamp, False):
+            self._parts.admit(route, draft, stamp, self.binding)
 
     def send(self, route: Route, draft: Draft) -> Awaitable[object] | None:
         """Publish if there is room. Return what the caller must await, which is usually nothing."""
+        parts = self._parts
         if (stamp := self._stamp) is None:
             stamp = self._stamp = self._new_stamp(self._trigger.stamp.correlation_id, route)
-        if not (line := self._parts.line).has_room(route) and not line.may_pass(route, draft, stamp):
-            return line.wait(route, self._when_room(route, draft, stamp), self)
+        if not parts.line.has_room(route) and not parts.line.may_pass(route, draft, stamp):
+            return self._send_when_room(route, draft, stamp)
         if self._hooks is None or not self._emit_as_effect(route, draft, stamp, True):
-            self._parts.admit(route, draft, stamp, self.binding, True)
-        return self.pacer.pause_shielded() if self.pacer.due() else None  # G10
+            parts.admit(route, draft, stamp, self.binding, True)
+        return parts.env.pacer.pause_shielded() if parts.env.pacer.due() else None  # G10
 
-    def _when_room(self, route: Route, draft: Draft, stamp: Meta) -> Callable[[], None]:
-        """The line calls it in whichever task made the room, so a send that is an effect is told apart beforehand."""
+    async def _send_when_room(self, route: Route, draft: Draft, stamp: Meta) -> None:
+        """The line admits it in whichever task made the room, so a send that is an effect is told apart beforehand."""
         effect = None if self._hooks is None else self._emit_effect(route, draft)
 
         def admit() -> None:
-            self.pacer.restart()  # the sender has waited
             if self.closed:
                 self.ignore_emit(route.spec.type)
             elif effect is None:
@@ -200,7 +198,8 @@ class InvocationHost:
             else:
                 self._publish_once(effect, route, draft, stamp, True)
 
-        return admit
+        await self._parts.line.wait(route, admit, self)
+        self._parts.env.pacer.restart()
 
     def _emit_as_effect(self, route: Route, draft: Draft, stamp: Meta, was_sent: bool) -> bool:
         if (effect := self._emit_effect(route, draft)) is not None:
@@ -227,9 +226,14 @@ class InvocationHost:
 
     # Waiting
 
-    async def request(self, route: Route, draft: Draft, expectation: Expectation) -> Envelope[Any]:
+    def request(self, route: Route, draft: Draft, expectation: Expectation) -> Awaitable[Envelope[Any]]:
         if self._hooks is None or not route.durable or (scope := self.current_scope()).log is None:
-            return await self._request(route, draft, expectation, None, False)
+            return self._request(route, draft, expectation, None, False)
+        return self._request_as_effect(scope, route, draft, expectation)
+
+    async def _request_as_effect(
+        self, scope: Scope, route: Route, draft: Draft, expectation: Expectation
+    ) -> Envelope[Any]:
         effect = self._waited_effect(scope, "request", route, draft)
         stored = await effect.stored_outcome()
         self._check_may_go_on()

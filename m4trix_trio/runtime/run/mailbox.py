@@ -39,7 +39,7 @@ class Mailbox:
     exits the first time that it runs out of work, since most agents get one event in a run. Later it sleeps instead.
     """
 
-    __slots__ = ("_alarm", "_droppable_overflow", "_has_task", "_is_receiving", "_known_room", "_overflow", "_parts",
+    __slots__ = ("_alarm", "_droppable_overflow", "_has_task", "_in_channel", "_is_receiving", "_overflow", "_parts",
                  "_receiver", "_scope", "_sender", "current", "host")  # fmt: skip
 
     #: The channel's items are an event, and whether it is droppable.
@@ -51,8 +51,8 @@ class Mailbox:
         self.current: Envelope[Any] | None = None
         self._parts = parts
         self._sender: trio.MemorySendChannel[tuple[Envelope[Any], bool]] | None = None
-        #: Reading a channel's statistics is slow, so the room that they showed is kept until puts have used it up.
-        self._known_room: float = 0
+        #: How many events the channel holds. Its statistics and its `WouldBlock` are both slow ways to learn that.
+        self._in_channel = 0
         #: While either of these has an event, the channel is empty.
         self._overflow: deque[Envelope[Any]] = _EMPTY
         self._droppable_overflow: deque[Envelope[Any]] = _EMPTY
@@ -61,17 +61,12 @@ class Mailbox:
 
     @property
     def queued(self) -> int:
-        overflowed = len(self._overflow) + len(self._droppable_overflow)
-        return overflowed or (0 if self._sender is None else self._sender.statistics().current_buffer_used)
+        return self._in_channel or len(self._overflow) + len(self._droppable_overflow)
 
     def is_full(self) -> bool:
-        if self._known_room > 0 or self._sender is None:
-            return False
         if self._overflow or self._droppable_overflow:
             return self.queued >= self._parts.env.capacity
-        channel = self._sender.statistics()
-        self._known_room = channel.max_buffer_size - channel.current_buffer_used
-        return not self._known_room
+        return self._in_channel >= self._parts.env.capacity
 
     def put(self, envelope: Envelope[Any], droppable: bool = False) -> None:
         parts = self._parts
@@ -90,10 +85,10 @@ class Mailbox:
         else:
             try:
                 (self._sender or self._open_channel()).send_nowait((envelope, droppable))
-                self._known_room -= 1
+                self._in_channel += 1
             except trio.WouldBlock:
-                waiting = [self._receiver.receive_nowait() for _ in range(self.queued)]
-                self._overflow, self._droppable_overflow = deque(), deque()
+                waiting = [self._receiver.receive_nowait() for _ in range(self._in_channel)]
+                self._in_channel, self._overflow, self._droppable_overflow = 0, deque(), deque()
                 for each in *waiting, (envelope, droppable):
                     self._put_in_overflow(*each)
         if parts.trace is not None:
@@ -115,6 +110,7 @@ class Mailbox:
         if self._alarm is not None:
             self._alarm.ring()
         self.current = self._sender = None
+        self._in_channel = 0
         self._overflow = self._droppable_overflow = _EMPTY
         if spare:
             self._scope.shield = True
@@ -130,7 +126,7 @@ class Mailbox:
 
     async def _serve(self) -> None:
         """Invoke the agent for one event at a time (G2), each only once it is stored (G4)."""
-        host, writer, line, pacer = self.host, self._parts.writer, self._parts.line, self.host.pacer
+        host, writer, line, pacer = self.host, self._parts.writer, self._parts.line, self._parts.env.pacer
         host.serve_in(trio.lowlevel.current_task())
         with self._scope:
             while (envelope := self.current) is not None:
@@ -143,10 +139,16 @@ class Mailbox:
                     host.handle_error(error)
                 finally:
                     host.end_invocation()
-                if self._overflow and not self._droppable_overflow:  # the usual case of `_take` in a burst
-                    self.current = envelope = self._overflow.popleft()
+                if self._droppable_overflow:
+                    envelope = self._take_older_overflow()
+                elif self._overflow:
+                    envelope = self._overflow.popleft()
+                elif self._in_channel:
+                    self._in_channel -= 1
+                    envelope = self._receiver.receive_nowait()[0]
                 else:
-                    self.current = envelope = None if self._sender is None else self._take()
+                    envelope = None
+                self.current = envelope
                 if envelope is not None:
                     if line.length:
                         line.admit_waiters()
@@ -156,27 +158,19 @@ class Mailbox:
                     self._parts.idle.end_work()
                     if self._sender is not None:
                         await self._receive()
+                        pacer.restart()  # only a mailbox with a channel can have a queue to pace
                     elif self._alarm is not None:
                         await self._alarm.wait()
                     else:
                         self._alarm = Alarm()
                         break
-                    pacer.restart()
         self._has_task = False
         if self._scope.cancelled_caught and host.is_spared:
             host.log(f'agent "{host.agent.id}" completed the run, and was cut off after end_grace')
 
-    def _take(self) -> Envelope[Any] | None:
-        """Take the oldest queued event."""
+    def _take_older_overflow(self) -> Envelope[Any]:
         kept, droppable = self._overflow, self._droppable_overflow
-        if droppable and not (kept and kept[0].seq < droppable[0].seq):
-            return droppable.popleft()
-        if kept:
-            return kept.popleft()
-        try:
-            return self._receiver.receive_nowait()[0]
-        except trio.WouldBlock:
-            return None
+        return (kept if kept and kept[0].seq < droppable[0].seq else droppable).popleft()
 
     async def _receive(self) -> None:
         """Wait until `put` has made an event the current one, or the mailbox is closed."""

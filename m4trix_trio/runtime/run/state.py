@@ -174,8 +174,9 @@ class RunState:
     def check_terminal(self, envelope: Envelope[Any], terminals: Iterable[TerminalEvent]) -> Ending | None:
         """The ending that this event brings, if any."""
         try:
-            if any(end.when is None or end.when(envelope.copy(end.spec)) for end in terminals):
-                return endings.terminal_event(envelope)
+            for end in terminals:
+                if end.when is None or end.when(envelope.copy(end.spec)):
+                    return endings.terminal_event(envelope)
         except Exception as error:
             error.add_note(f'Raised by the when= of ends_on, for "{envelope.name}".')
             return endings.agent_error(error, envelope.meta.agent_id)
