@@ -125,3 +125,22 @@ async def test_a_person_answers_from_outside(autojump_clock, store):
             await (await plane.start(Note())).reply(request, Answer())
         await events.run.reply(request, Answer(5))
         assert (await events.run.wait()).result(Done) == Done(5)
+
+
+async def test_a_wait_that_is_cancelled_just_before_a_quick_reply_is_cancelled(autojump_clock):
+    scope = trio.CancelScope()
+
+    @on(Start)
+    async def asker(ctx):
+        with scope:
+            await ctx.emit_and_await(Ask(1), Answer)
+        ctx.emit(Done(int(scope.cancelled_caught)))
+
+    @on(Ask)
+    async def canceller(ctx):
+        scope.cancel()
+        ctx.emit(Answer(2))
+
+    async with network_of(asker, canceller).run() as plane:
+        assert (await plane.execute(Start())).result(Done) == Done(1)
+        assert_nothing_left(plane)

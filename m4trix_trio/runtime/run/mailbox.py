@@ -156,14 +156,18 @@ class Mailbox:
                         await pacer.pause()
                 elif not host.closed:
                     self._parts.idle.end_work()
-                    if self._sender is not None:
-                        await self._receive()
-                        pacer.restart()  # only a mailbox with a channel can have a queue to pace
-                    elif self._alarm is not None:
-                        await self._alarm.wait()
-                    else:
+                    if self._sender is None and self._alarm is None:
                         self._alarm = Alarm()
                         break
+                    # A busy agent often gets more within two turns, and yielding costs a third of sleeping.
+                    if writer is None or self._sender is not None:
+                        await trio.lowlevel.cancel_shielded_checkpoint()
+                        if self.current is None:
+                            await trio.lowlevel.cancel_shielded_checkpoint()
+                    if self.current is None and not host.closed:
+                        await self._sleep()
+                    if self._sender is not None:  # without a channel, it has no queue to pace
+                        pacer.restart()
         self._has_task = False
         if self._scope.cancelled_caught and host.is_spared:
             host.log(f'agent "{host.agent.id}" completed the run, and was cut off after end_grace')
@@ -172,13 +176,10 @@ class Mailbox:
         kept, droppable = self._overflow, self._droppable_overflow
         return (kept if kept and kept[0].seq < droppable[0].seq else droppable).popleft()
 
-    async def _receive(self) -> None:
+    async def _sleep(self) -> None:
         """Wait until `put` has made an event the current one, or the mailbox is closed."""
-        # An agent that has had a queue often gets more within two turns, and yielding costs a third of sleeping.
-        for _ in range(2):
-            await trio.lowlevel.cancel_shielded_checkpoint()
-            if self.current is not None:
-                return
+        if self._sender is None and self._alarm is not None:
+            return await self._alarm.wait()
         self._is_receiving = True
         with suppress(trio.EndOfChannel):
             await self._receiver.receive()  # the item is not needed, since `put` has set `current`

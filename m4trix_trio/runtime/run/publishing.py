@@ -39,7 +39,7 @@ async def publish(run: RunParts, route: Route, draft: Draft, correlation_id: str
 
 
 async def request(run: RunParts, route: Route, draft: Draft, expectation: Expectation) -> Envelope[Any]:
-    with run.replies.new_request(route, expectation, None) as pending:
+    with run.replies.new_request(route, expectation, None) as pending, trio.move_on_at(pending.deadline):
         await trio.lowlevel.checkpoint_if_cancelled()
         await run.awake()
         stamp = run.spec.stamp(pending.id)

@@ -114,9 +114,9 @@ class Replies:
 
 
 class Request:
-    """Inside its `with` block, the request is listed and its timeout is running. `reply` follows the block."""
+    """Inside its `with` block, the request is listed. `reply` follows the block."""
 
-    __slots__ = ("_alarm", "_is_published", "_replies", "_result", "_scope", "asker", "expectation", "handlers", "id",
+    __slots__ = ("_alarm", "_is_published", "_replies", "_result", "asker", "deadline", "expectation", "handlers", "id",
                  "route")  # fmt: skip
 
     def __init__(
@@ -132,30 +132,24 @@ class Request:
         self.route = route
         self.expectation = expectation
         self.asker = asker
+        self.deadline = deadline
         #: For each agent that has been given an event with this request's id, the place of the last.
         self.handlers: dict[Binding, int] = {}
         self._replies = replies
         self._alarm = Alarm()
         self._is_published = False
         self._result: Envelope[Any] | Exception | None = None
-        self._scope = trio.CancelScope(deadline=deadline)
 
     def __enter__(self) -> Self:
-        self._scope.__enter__()
         self._replies.requests[self.id] = self
         return self
 
-    def __exit__(self, *raised: Any) -> bool | None:
+    def __exit__(self, *raised: object) -> None:
         self._replies.requests.pop(self.id, None)
-        return self._scope.__exit__(*raised)
 
     @property
     def sleeper(self) -> Task | None:
         return self._alarm.sleeper
-
-    @property
-    def deadline(self) -> float:
-        return self._scope.deadline
 
     def offer(self, route: Route, envelope: Envelope[Any]) -> None:
         """Take an admitted event that has the request's id. The first one is the request itself."""
@@ -172,7 +166,7 @@ class Request:
     def resume(self, id: str, exchange: Exchange, deadline: float) -> None:
         """Become the request that an earlier attempt published, and catch up on what has followed it."""
         self._replies.requests[id] = self._replies.requests.pop(self.id)
-        self.id, self._scope.deadline = id, min(deadline, self._scope.deadline)
+        self.id, self.deadline = id, min(deadline, self.deadline)
         for route, envelope in exchange:
             if self._result is None:
                 self.offer(route, envelope)
@@ -183,10 +177,17 @@ class Request:
         self._alarm.ring()
 
     async def wait(self) -> None:
-        if self._result is None:
+        """Return once it is settled, or at its deadline."""
+        if self._result is not None:
+            return await trio.lowlevel.checkpoint()
+        # With no store to wait for, an idle agent often answers within two turns, which cost less than a cancel scope.
+        if self._replies.writer is None and self.expectation.timeout:
+            for _ in range(2):
+                await trio.lowlevel.checkpoint()
+                if self._result is not None:
+                    return
+        with trio.CancelScope(deadline=self.deadline):
             await self._alarm.wait()
-        else:
-            await trio.lowlevel.checkpoint()
 
     async def reply(self) -> Envelope[Any]:
         """The reply, once it is stored. If there is none, it raises why."""
