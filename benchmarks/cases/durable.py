@@ -72,7 +72,7 @@ async def interview(n: int, meter: Meter, unload_after: float) -> None:
 
 for store in "memory", "sqlite":
 
-    @case(f"runs listed, {store}", "run", 500, store=store)
+    @case(f"runs listed, {store}", "run", 100, store=store)  # MemoryStore keeps only so many contexts
     async def listed(n: int, meter: Meter, store: str) -> None:
         async with plane_on(store, chain()) as plane:
             await time_runs(plane, n, Meter())
