@@ -22,6 +22,7 @@ ELIDED_BYTES = 500
 LEFT_OUT = " [the rest is left out]"
 #: Stands between two turns of the model, when an earlier request was answered late.
 GO_ON = UserTurn("(The calls that were pending have now returned. Go on with the request that they were for.)")
+_CLOSING, _GO_ON_ANYWAY = ModelTurn("(I have noted that.)"), UserTurn("(Go on.)")
 BEGINNING = UserTurn("(The beginning of the conversation is left out.)")
 
 
@@ -153,7 +154,7 @@ def alternating(turns: Sequence[Turn]) -> list[Turn]:
     if not result:
         raise ModelError("There is nothing to answer: the conversation is empty. Publish a Prompt, or give prompt=.")
     if isinstance(last := result[-1], ModelTurn) and not last.calls:
-        result.append(UserTurn("(Go on.)"))
+        result.append(_GO_ON_ANYWAY)
     return result
 
 
@@ -169,13 +170,22 @@ def prefixes(setting: str, turns: Sequence[Turn]) -> Iterator[str]:
     yield digest.hexdigest()[:16]
 
 
-def with_valid_reasoning(setting: str, turns: list[Turn]) -> list[Turn]:
-    """Providers sign a model's reasoning together with what came before it, and refuse it once that has changed."""
+def request_turns(setting: str, turns: Sequence[Turn], prompt: int, budget: int) -> list[Turn]:
+    """`fitted`, with only the reasoning that providers still accept.
+
+    They sign a model's reasoning together with what came before it, and refuse it once that has changed. Yet they want
+    the last step back with its reasoning, so a step that has lost it is followed by a turn of the model that closes it.
+    """
     if not any(isinstance(turn, ModelTurn) and turn.reasoning for turn in turns):
-        return turns
-    return [
+        return fitted(turns, prompt, budget)
+    given = fitted(turns, prompt, budget - tokens_of(_CLOSING) - tokens_of(_GO_ON_ANYWAY))
+    request = [
         replace(turn, reasoning=None)
         if isinstance(turn, ModelTurn) and turn.reasoning and turn.reasoning.prefix != prefix
         else turn
-        for turn, prefix in zip(turns, prefixes(setting, turns), strict=False)
+        for turn, prefix in zip(given, prefixes(setting, given), strict=False)
     ]
+    last = max((index for index, turn in enumerate(request) if isinstance(turn, ModelTurn)), default=0)
+    if request[last] is given[last]:
+        return request
+    return [*request[: last + 1], _CLOSING, *(request[last + 1 :] or [_GO_ON_ANYWAY])]

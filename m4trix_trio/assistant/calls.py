@@ -9,7 +9,7 @@ import msgspec
 
 from m4trix_trio import Context, Toolbox, ToolContext
 
-from .budget import fitted, prefixes, tokens_of_text, with_valid_reasoning
+from .budget import prefixes, request_turns, tokens_of_text
 from .conversation import Turn
 from .events import Reasoning, Token, ToolCall
 from .model import Model, ModelError, ModelRequest, OutputTool, RefusalError
@@ -71,7 +71,7 @@ class Caller:
 
         async def ask() -> Said:
             try:
-                return await self._ask(with_valid_reasoning(self._setting, fitted(turns, prompt, self.room)))
+                return await self._ask(request_turns(self._setting, turns, prompt, self.room))
             except ModelError as error:
                 errors.append(error)
                 return Said(failure=Failure.of(error))

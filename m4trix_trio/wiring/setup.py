@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 from ..agents.agent import Agent
 from ..core import checks
 from ..core.envelope import Envelope
-from ..core.errors import ChannelError, NetworkFrozenError
+from ..core.errors import ArgumentError, ChannelError, NetworkFrozenError
 from ..core.events import EventSpec, own_spec
 from ..core.terminal import TerminalEvent
 from .proxy import Proxy
@@ -187,4 +187,6 @@ class NetworkSetup:
     def ends_on(self, event_type: type[T], when: Callable[[Envelope[T]], object] | None = None) -> None:
         """Complete a run when this event is published in it and `when`, if given, accepts its envelope."""
         self._wiring.check_open()
+        if isinstance(when, type):
+            raise ArgumentError(f"ends_on takes one event, and {when.__name__} is no when=. Call it once for each.")
         self._wiring.terminals.append(TerminalEvent(own_spec(event_type), when and checks.plain_function("when", when)))

@@ -7,7 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from m4trix_trio import File, RunFailedError, is_fold_checkpoint, tool
-from m4trix_trio.assistant import Answer, ModelError, ModelResponse, Prompt, RefusalError, assistant_network
+from m4trix_trio.assistant import (
+    Answer,
+    ModelError,
+    ModelResponse,
+    ModelTurn,
+    Prompt,
+    Reasoning,
+    RefusalError,
+    ToolCall,
+    UserTurn,
+    assistant_network,
+)
+from m4trix_trio.assistant.budget import prefixes, request_turns
 from m4trix_trio.testing import check_history
 from tests.assistant.strict import PROBLEMS, Strict, call, results
 from tests.assistant.test_generate import approve, refund
@@ -139,3 +151,13 @@ def test_any_conversation_with_any_interruptions_gives_valid_requests(turns, ste
     PROBLEMS.clear()
     trio.run(converse, clock=trio.testing.MockClock(autojump_threshold=0))
     assert PROBLEMS == []
+
+
+@pytest.mark.parametrize("later", [[], [UserTurn("And another thing.")]])
+def test_a_last_step_whose_reasoning_is_dropped_is_closed_by_a_turn_of_the_model(later):
+    prompt = UserTurn("Refund me.")
+    signed = Reasoning("signature", list(prefixes("billing", [prompt]))[-1])
+    turns = [prompt, step := ModelTurn("", (ToolCall("1", "refund", "{}"),), (), signed), *later]
+    assert request_turns("billing", turns, 0, 1000) == turns
+    _, sent, closing, last = request_turns("triage", turns, 0, 1000)
+    assert (sent.calls, sent.reasoning, closing.calls, type(last)) == (step.calls, None, (), UserTurn)

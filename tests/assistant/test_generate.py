@@ -12,6 +12,7 @@ from m4trix_trio.assistant import (
     Answer,
     ModelError,
     ModelEvents,
+    ModelTurn,
     Prompt,
     RefusalError,
     UserTurn,
@@ -227,7 +228,8 @@ async def test_parallel_generates_keep_their_own_results(autojump_clock, prompt)
     for _ in range(5):
         after.steps = ["Done."]
         await panel.invoke(Prompt("Go."))
-        pairs = [pair for turn in after.requests[-1].turns[1:] for pair in turn.answered()]
+        steps = [turn for turn in after.requests[-1].turns if isinstance(turn, ModelTurn)]
+        pairs = [pair for turn in steps for pair in turn.answered()]
         assert [each.parsed()["text"] for each, _ in pairs] == [reply.text for _, reply in pairs]
         assert len(pairs) == (0 if prompt else 3)
 

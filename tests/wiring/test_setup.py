@@ -147,3 +147,8 @@ async def test_an_async_predicate_is_refused():
             plane.subscribe("main", where=never)
         with pytest.raises(ArgumentError, match="plain function"):
             await plane.publish_and_await(Note(), Done, where=never, run_id="r", context_id="c")
+
+
+def test_a_second_event_for_ends_on_is_refused():
+    with pytest.raises(ArgumentError, match="once for each"):
+        AgentNetwork.setup(lambda net: net.ends_on(Done, Start))
