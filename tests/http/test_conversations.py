@@ -10,6 +10,7 @@ import trio
 from m4trix_trio import AgentNetwork, ArgumentError, Principal, proxy
 from m4trix_trio.http import expose
 from m4trix_trio.stores import MemoryStore, StoreKey, open_postgres_store, open_sqlite_store
+from m4trix_trio.testing import FaultyStore
 from m4trix_trio.transports import MemoryTransport, open_redis_transport
 from m4trix_trio.wiring.check import WARNING_CODES
 from tests.http.direct import call
@@ -145,6 +146,25 @@ async def test_a_follower_goes_on_from_history_with_each_runs_tokens_in_their_pl
     assert len(seen) == 3 * len(TURN)
     for run in runs:
         assert names(each for each in seen if each["meta"]["runId"] == run.id) == TURN
+
+
+async def test_a_token_that_is_a_runs_first_emit_follows_its_start_event(autojump_clock, disk):
+    @on(Start)
+    async def hasty(ctx):
+        ctx.emit(Token())
+        await trio.sleep(1)
+        ctx.complete()
+
+    def wire(net):
+        net.register_agent(hasty).subscribe("main").publish_to(net.create_channel("client").proxy(proxy.sse()))
+
+    network = AgentNetwork.setup(wire, ignore_warnings=WARNING_CODES)
+    app = expose(network, channel="client", trigger_events=[Start], auth=by_header, show_start_events=True)
+    async with app.open(store=FaultyStore(Process(disk).store, latency=0.01)), following(app) as seen:
+        for _ in range(20):
+            await app.plane.execute(Start(), **CHAT)
+            await trio.sleep(1)
+    assert names(seen) == ["start", "token", COMPLETED] * 20
 
 
 @pytest.mark.parametrize("has_transport", [False, True])

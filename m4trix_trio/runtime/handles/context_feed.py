@@ -182,6 +182,8 @@ class ContextFeed:
         if spec is None or not spec.transient:
             self._must_read = True
         elif self._waiting_events < MAX_WAITING_EVENTS and self._waiting_bytes < MAX_WAITING_BYTES:
+            # A run's start event is on another channel, so the tap has not seen it, and it must go out first.
+            self._must_read |= envelope.stamp.run_id not in self._places
             self._waiting.setdefault(envelope.stamp.run_id, deque()).append(envelope)
             self._waiting_events += 1
             self._waiting_bytes += len(envelope.data)

@@ -23,7 +23,9 @@ function questionCard(question) {
 }
 
 /** A control for one field, and a function that gives its JSON, or "" if it is left out. */
-function fieldFor(schema, isRequired) {
+function fieldFor(declared, isRequired) {
+  const others = declared.anyOf?.filter(each => each.type !== "null"); // as in `str | None`
+  const schema = others?.length === 1 ? { ...declared, ...others[0] } : declared;
   const choices = schema.enum ?? (schema.type === "boolean" ? [true, false] : null), isText = !choices && schema.type === "string";
   const control = choices
     ? h("select", { required: isRequired }, h("option"), choices.map(each => h("option", { value: JSON.stringify(each) }, String(each))))
