@@ -49,6 +49,8 @@ def fill(db, first, last):
 @pytest.mark.parametrize("analysed", [False, True])
 def test_sqlite_takes_as_many_steps_among_many_runs(analysed):
     def steps():
+        if analysed:
+            raw.execute("ANALYZE")
         counts = []
         for query, place in itertools.product(QUERIES, PLACES):
             counter = itertools.count()
@@ -63,8 +65,6 @@ def test_sqlite_takes_as_many_steps_among_many_runs(analysed):
         fill(db := sqlite._Connection(raw), 0, 1000)
         few = steps()
         fill(db, 1000, 30_000)
-        if analysed:
-            raw.execute("ANALYZE")
         assert [pair for pair in zip(few, steps(), strict=True) if pair[1] > 1.5 * pair[0]] == []
 
 

@@ -45,8 +45,11 @@ class _Connection(Connection):
     def select_named(
         self, context: int, value: str, low: int, high: int, order: str, count: int, column: str = "name"
     ) -> Select:
+        """Left to choose, newer versions of SQLite walk all the positions of the context instead."""
+        index = "events_by_name" if column == "name" else "events_by_run"
         text = (
-            f"SELECT position, body FROM events WHERE context = ? AND {column} = ? AND position >= ? AND position < ?"
+            f"SELECT position, body FROM events INDEXED BY {index}"
+            f" WHERE context = ? AND {column} = ? AND position >= ? AND position < ?"
         )
         return text, (context, value, low, high)
 
