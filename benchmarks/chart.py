@@ -6,11 +6,13 @@ from html import escape
 
 LEFT, PER_DOUBLING, ROW, TOP, WIDTH = 170, 60, 24, 52, 860
 TICKS = 0.5, 1, 2, 5, 10, 25, 50
+#: Where a bar stops. A greater ratio comes from a figure that is too small to measure.
+LONGEST = 100
 AHEAD, BEHIND, INK, GRID = "#2a6fb0", "#c2561a", "#1f2328", "#d0d7de"
 
 
 def _x(ratio: float) -> int:
-    return round(LEFT + PER_DOUBLING * math.log2(min(max(ratio, TICKS[0]), 2 * TICKS[-1]) / TICKS[0]))
+    return round(LEFT + PER_DOUBLING * math.log2(min(max(ratio, TICKS[0]), LONGEST) / TICKS[0]))
 
 
 def _text(x: int, y: int, words: str, anchor: str = "start") -> str:
@@ -26,7 +28,8 @@ def draw(bars: Sequence[tuple[str, float, str]]) -> str:
         parts.append(_text(_x(tick), bottom + 16, f"{tick:g}x", "middle"))
     for index, (name, ratio, rival) in enumerate(sorted(bars, key=lambda bar: -bar[1])):
         y, (start, end) = TOP + ROW * index, sorted((_x(1), _x(ratio)))
-        colour, label = AHEAD if ratio >= 1 else BEHIND, f"{ratio:.1f}x {rival}"
+        figure = f"over {LONGEST}" if ratio > LONGEST else f"{ratio:.1f}"
+        colour, label = AHEAD if ratio >= 1 else BEHIND, f"{figure}x {rival}"
         parts.append(f'<rect x="{start}" y="{y}" width="{end - start}" height="16" fill="{colour}"/>')
         parts.append(f'<rect x="{end + 3}" y="{y}" width="{7 * len(label)}" height="16" fill="white"/>')
         parts += _text(LEFT - 10, y + 13, name, "end"), _text(end + 6, y + 13, label)
