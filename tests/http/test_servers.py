@@ -119,6 +119,9 @@ def test_the_command_recovers_the_runs_of_a_mounted_network_over_redis(tmp_path,
     ):
         ids = {name: first.headers[name] for name in ("x-context-id", "x-run-id")}
         assert other.post("/agents/cancel", headers=ids).status_code == 202
+        deadline = time.monotonic() + 30  # 202 says that the cancellation is stored, and the owner acts on it later
+        while stored_names(tmp_path)[-1] != CANCELLED and time.monotonic() < deadline:
+            time.sleep(0.05)
         stop(owner)
     assert stored_names(tmp_path)[-1] == CANCELLED
 
