@@ -1,16 +1,15 @@
 """The m4trix agent network, on Trio."""
 
+from typing import TYPE_CHECKING
+
 from . import stores, transports
 from .agents.agent import Agent
-from .agents.aggregator import EventAggregator
 from .agents.context import Context
 from .agents.decorator import agent
 from .agents.factory import AgentFactory
-from .agents.joins import gather, join
 from .agents.question import Question
 from .agents.steps import RetryOptions
 from .agents.tools.context import ToolContext
-from .agents.tools.mcp import mcp_tools
 from .agents.tools.tool import Tool, tool
 from .agents.tools.toolbox import Toolbox, ToolResult
 from .core.envelope import Envelope, Meta, StoredEvent
@@ -81,6 +80,7 @@ from .core.errors import (
 from .core.events import event, event_name
 from .core.files import File
 from .core.hosting import explain_asyncio_error
+from .core.lazy import lazy_names
 from .core.lifecycle import AgentError, AgentRestarted, ErrorInfo, RunCancelled, RunCompleted, RunFailed
 from .core.limits import LimitOptions, Limits
 from .core.outcome import Outcome
@@ -98,10 +98,6 @@ from .folds.segments import Segment, SegmentedFold, SegmentedState
 from .folds.views import ContextView, ViewResult
 from .observe.metrics import Metric
 from .observe.tracer import TracedInvocation, TracedModelCall, TracedRun, TracedToolCall, Tracer
-from .runtime.bridge import Bridge
-from .runtime.handles.channel_history import HistoryPage
-from .runtime.handles.context_feed import ContextFeed
-from .runtime.handles.feed import Feed, WireEvent
 from .runtime.handles.run import EventStream, Run
 from .runtime.network import AgentNetwork, PlaneOptions
 from .runtime.options import RunOptions
@@ -112,6 +108,28 @@ from .stores import EventPage, History, RunInfo
 from .wiring import proxy
 from .wiring.check import WiringReport
 from .wiring.setup import Binding, Channel, NetworkSetup
+
+if TYPE_CHECKING:
+    from .agents.aggregator import EventAggregator
+    from .agents.joins import gather, join
+    from .agents.tools.mcp import mcp_tools
+    from .runtime.bridge import Bridge
+    from .runtime.handles.channel_history import HistoryPage
+    from .runtime.handles.context_feed import ContextFeed
+    from .runtime.handles.feed import Feed, WireEvent
+else:
+    __getattr__, __dir__ = lazy_names(
+        __name__,
+        EventAggregator=".agents.aggregator",
+        gather=".agents.joins",
+        join=".agents.joins",
+        mcp_tools=".agents.tools.mcp",
+        Bridge=".runtime.bridge",
+        HistoryPage=".runtime.handles.channel_history",
+        ContextFeed=".runtime.handles.context_feed",
+        Feed=".runtime.handles.feed",
+        WireEvent=".runtime.handles.feed",
+    )
 
 __all__ = [
     "Agent",

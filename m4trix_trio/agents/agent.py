@@ -9,7 +9,6 @@ from ..core.events import EventSpec
 from ..core.principal import Principal
 from ..folds.fold import Fold
 from .context import Context
-from .invoke import SoloRun
 from .resources import ResourceOptions
 from .tools.tool import Tool
 
@@ -70,6 +69,8 @@ class Agent:
         the payload of each request, question or child run, and returns that of its reply or terminal event. Steps
         are run. `sleep`, `complete()` and usage do nothing; `fail(error)` and an invalid emit make this raise.
         """
+        from .invoke import SoloRun  # mostly tests need it, and it costs import time
+
         return await SoloRun(self, principal, resources, reply).invoke(payload, history)
 
     def __repr__(self) -> str:

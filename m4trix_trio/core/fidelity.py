@@ -7,7 +7,6 @@ the decoded copy. No public message here quotes a value.
 import datetime
 import decimal
 import enum
-import json
 import math
 import uuid
 from array import array
@@ -247,6 +246,8 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
 
 def _step(container: object, key: object) -> str:
     if isinstance(container, dict):
+        import json  # only an error needs it, and it costs import time
+
         return f"[{json.dumps(str(key))}]"
     if key == EXTRA:
         return ""

@@ -25,8 +25,7 @@ _MUTABLE = (
 _RECORDS = (inspect.StructType, inspect.DataclassType)
 
 
-@attrs.define
-class Shape:
+class Shape(msgspec.Struct):
     """The facts about one type."""
 
     #: No value of the type can be changed, at any depth, so receivers may share one.
@@ -38,11 +37,11 @@ class Shape:
     holds_secret: bool = False
     holds_model: bool = False
     #: The classes in it that have no JSON form.
-    opaque: list[type] = attrs.Factory(list)
+    opaque: list[type] = msgspec.field(default_factory=list)
     #: Equal for two types with the same JSON form, whatever their classes are called.
     outline: object = None
     #: The classes inside Pydantic models that have been looked at.
-    foreign: set[type] = attrs.Factory(set)
+    foreign: set[type] = msgspec.field(default_factory=set)
 
 
 def shape_of(declared: Any) -> Shape:

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import attrs
+import msgspec
 
 from .envelope import Envelope
 from .events import EventSpec
 
 
-@attrs.frozen
-class TerminalEvent:
+class TerminalEvent(msgspec.Struct, frozen=True):
     """An event that completes a run, if `when` accepts its envelope."""
 
     spec: EventSpec

@@ -1,11 +1,13 @@
 """`AgentNetwork`: agents and channels, wired, checked and frozen."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from ..agents.resources import ResourceOptions, Resources
 from ..core import checks
@@ -21,11 +23,9 @@ from ..observe.tracer import Tracer
 from ..stores import MemoryStore, Store
 from ..stores.interface import checked_store
 from ..transports import Transport
-from ..wiring import graph
 from ..wiring.check import WARNING_CODES, WiringReport, check_wiring
 from ..wiring.routes import Routes
 from ..wiring.setup import MAIN, Binding, Channel, NetworkSetup, Wiring
-from .bridge import BridgeOptions, BridgePlan
 from .opening import Shared, open_plane
 from .options import NetworkOptions, OnAgentError, OnBusy, checked_on_busy, checked_tracer, checked_transport
 from .plane import Plane
@@ -33,16 +33,19 @@ from .questions import Inbox, inbox_of
 from .run.concurrency import ConcurrencyCap
 from .run.deadlocks import WaitGraph
 
+if TYPE_CHECKING:
+    from .bridge import BridgeOptions
+
 T = TypeVar("T")
 
 MAX_LEASE = 86_400
 
 #: `explore` sets this, so that a network at module level does not carry history from one schedule to the next.
-DEFAULT_STORES: ContextVar["dict[AgentNetwork, Store] | None"] = ContextVar("default_stores", default=None)
+DEFAULT_STORES: ContextVar[dict[AgentNetwork, Store] | None] = ContextVar("default_stores", default=None)
 #: Opens a recovering plane on this store, with this lease.
 PlaneOpener = Callable[[Store, float], AbstractAsyncContextManager[Plane]]
 #: While `testing.explore` restarts runs, it chooses the store of every plane.
-PLANE_STAND_IN: ContextVar["Callable[[AgentNetwork, PlaneOpener], AbstractAsyncContextManager[Plane]] | None"] = (
+PLANE_STAND_IN: ContextVar[Callable[[AgentNetwork, PlaneOpener], AbstractAsyncContextManager[Plane]] | None] = (
     ContextVar("plane_stand_in", default=None)
 )
 
@@ -208,6 +211,8 @@ class AgentNetwork:
 
     def check_bridge(self, channel: Channel | str, **options: Unpack[BridgeOptions]) -> None:
         """Raise now what `plane.bridge` would raise later."""
+        from .bridge import BridgePlan  # only a server needs it, and it costs import time
+
         BridgePlan(self._routes.fork(), self._wiring.channel(channel), **options)
 
     def check_run_options(self, *, on_busy: OnBusy = "parallel", **limits: Unpack[LimitOptions]) -> None:
@@ -217,7 +222,9 @@ class AgentNetwork:
 
     def to_mermaid(self) -> str:
         """Draw the channels, agents, proxies and terminal events as a Mermaid flowchart."""
-        return graph.to_mermaid(self._wiring)
+        from ..wiring.graph import to_mermaid  # few programs need it, and it costs import time
+
+        return to_mermaid(self._wiring)
 
     @property
     def name(self) -> str | None:

@@ -13,7 +13,7 @@ from ..agents.resources import Resources
 from ..core.errors import PlaneClosedError
 from ..core.hosting import checkpoint
 from ..core.limits import Limits
-from ..core.scheduling import pacing_clock, ungrouped
+from ..core.scheduling import Pacer, pacing_clock, ungrouped
 from ..folds.cache import FoldCache
 from ..observe.log import Log
 from ..observe.observer import Observer
@@ -29,9 +29,6 @@ from .lookout import Lookout
 from .options import NetworkOptions
 from .plane import Plane
 from .questions import QuestionDesk, QuestionsInMemory
-from .remote.client import Client
-from .remote.rpc import Link
-from .remote.server import answerer
 from .run.concurrency import ConcurrencyCap
 from .run.deadlocks import WaitGraph
 from .run.environment import RunEnvironment
@@ -91,11 +88,16 @@ async def open_plane(
             token=trio.lowlevel.current_trio_token(),
             clock=trio.lowlevel.current_clock().current_time,
             pacing_clock=pacing_clock(),
+            pacer=Pacer(pacing_clock()),
         )
         name, plane_id = options.name or "", subscriptions.plane_id
         with ungrouped:
             async with trio.open_nursery() as nursery:
                 if isinstance(transport, Relay):
+                    from .remote.client import Client  # many programs do without, and these cost import time
+                    from .remote.rpc import Link
+                    from .remote.server import answerer
+
                     link = Link(transport, name, plane_id, partial(answerer, env, table, bool(ledger)), options.log)
                     nursery.start_soon(link.serve, name="m4trix link")
                 try:

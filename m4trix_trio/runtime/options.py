@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
-import attrs
+import msgspec
 
 from ..core import checks
 from ..core.limits import LimitOptions, Limits
@@ -49,8 +49,7 @@ class RunOptions(LimitOptions, total=False):
     on_busy: OnBusy | None
 
 
-@attrs.frozen(kw_only=True)
-class NetworkOptions:
+class NetworkOptions(msgspec.Struct, frozen=True, kw_only=True):
     name: str | None
     on_agent_error: OnAgentError
     on_busy: OnBusy

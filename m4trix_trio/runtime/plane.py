@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mappi
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from datetime import datetime, timedelta
 from types import EllipsisType
-from typing import Any, Literal, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 import attrs
 import trio
@@ -27,7 +27,6 @@ from ..stores.run_info import STATUSES, RunInfo, RunStatus
 from ..wiring.routes import Channels
 from ..wiring.setup import MAIN, Channel
 from .arrival import Starter, raise_why_not_started
-from .bridge import Bridge, BridgeOptions, BridgePlan
 from .handles.locator import Locator, known_here
 from .handles.run import EventStream, Run, RunStream, attach, cancel_and_confirm, handle_of
 from .options import RunOptions
@@ -35,6 +34,9 @@ from .questions import QuestionInfo
 from .run.logs import Fence
 from .run.readers import EventReader
 from .subscriptions import Subscriptions
+
+if TYPE_CHECKING:
+    from .bridge import Bridge, BridgeOptions
 
 T = TypeVar("T")
 
@@ -265,6 +267,8 @@ class Plane:
 
     def bridge(self, channel: Channel | str, **options: Unpack[BridgeOptions]) -> Bridge:
         """For the code of a channel's proxy: start runs, read them and publish into them, all in wire form."""
+        from .bridge import Bridge, BridgePlan  # only a server needs them, and they cost import time
+
         return Bridge(self._starter, BridgePlan(self._routes, self._routes.channel(channel), **options))
 
     async def drain(self, timeout: float) -> None:

@@ -75,8 +75,7 @@ class QuestionPage:
     cursor: str | None
 
 
-@attrs.frozen
-class QuestionDesk:
+class QuestionDesk(msgspec.Struct, frozen=True):
     store: QuestionStore
     routes: Routes
     #: A network with no name sees the questions of all.

@@ -19,7 +19,6 @@ from ..transports import Message, Transport
 from ..wiring.routes import Route, Routes
 from .lookout import Lookout
 from .options import NetworkOptions
-from .ordering import OrderingReader
 from .run.readers import Audience, FilteredReader, Reader
 
 
@@ -66,6 +65,8 @@ class Subscriptions:
         reader = Reader(self._clock, channel) if where is None else FilteredReader(self._clock, channel, where)
         inlet = reader
         if self._transport is not None and self._lookout is not None:  # a run's events may come from several owners
+            from .ordering import OrderingReader  # many programs do without, and it costs import time
+
             inlet = OrderingReader(self._clock, reader, self.routes, self._store, self._lookout)
         self._audience.add(inlet)
         self._count(+1)

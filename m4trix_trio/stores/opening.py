@@ -1,13 +1,18 @@
-"""Opening the SQL stores. A driver is imported only when its store is opened."""
+"""Opening the SQL stores. Their code and their drivers are imported only when one is opened."""
+
+from __future__ import annotations
 
 import os
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..core import checks
 from ..core.errors import ArgumentError
-from .sql.store import SqlStore, open_sql_store
+
+if TYPE_CHECKING:
+    from .sql.store import SqlStore
 
 
 def open_sqlite_store(
@@ -18,6 +23,7 @@ def open_sqlite_store(
     A file that is of a newer version, another program's or damaged raises `StoreFormatError`, and is left untouched.
     """
     from .sql.sqlite import SqliteFile
+    from .sql.store import open_sql_store
 
     if not isinstance(path, str | os.PathLike):
         raise checks.refuse("path", "a path", path)
@@ -37,6 +43,7 @@ def open_postgres_store(
     `StoreFormatError`, and is left untouched. It needs the `postgres` extra.
     """
     from .sql.postgres import Postgres
+    from .sql.store import open_sql_store
 
     if not isinstance(dsn, str):
         raise checks.refuse("dsn", "a string", type(dsn))

@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, asyn
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-import attrs
+import msgspec
 import trio
 
 from ...agents.host import Expectation
@@ -86,8 +86,7 @@ class RunHere:
             yield self.run.spec.token, self.run.delivered
 
 
-@attrs.frozen
-class EndedRun:
+class EndedRun(msgspec.Struct, frozen=True):
     outcome: Outcome
 
     async def wait(self) -> Outcome:
@@ -166,8 +165,7 @@ class PlaneOwnership(Protocol):
     async def close(self) -> None: ...
 
 
-@attrs.frozen(eq=False)
-class Services:
+class Services(msgspec.Struct, frozen=True, eq=False):
     """What a plane's handles share."""
 
     env: RunEnvironment

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
-import attrs
 import msgspec
 import trio
 
@@ -74,8 +73,7 @@ class QuestionKeeper(Protocol):
     async def answer_of(self, id: str) -> Answer | None: ...
 
 
-@attrs.frozen(kw_only=True, eq=False)
-class RunEnvironment:
+class RunEnvironment(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     """What all the runs of one plane share. The caps and the wait graph are shared by all planes of the network."""
 
     routes: Routes
@@ -102,7 +100,7 @@ class RunEnvironment:
     #: Runs at the pace of `clock`, and is cheaper to read.
     pacing_clock: Callable[[], float]
     #: One serves all the plane's agents, since one task runs at a time and only restarts it when it has just waited.
-    pacer: Pacer = attrs.field(init=False, default=attrs.Factory(lambda env: Pacer(env.pacing_clock), takes_self=True))
+    pacer: Pacer
 
     def prepare(self, payload: object, channel: Channels) -> Prepared:
         """Validate and route a payload from outside a run."""
