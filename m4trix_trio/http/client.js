@@ -95,8 +95,10 @@ export class Client {
     return this.#json("questions", { query: { contextId: this.contextId, after, limit }, signal });
   }
 
-  answer(id, payload, { name, signal } = {}) {
-    return this.#json("answer", { query: { contextId: this.contextId }, body: JSON.stringify({ id, name, payload }), signal });
+  /** The key lets a retry succeed if it was this answer that closed the question. */
+  answer(id, payload, { name, key = newKey(), signal } = {}) {
+    const body = JSON.stringify({ id, name, payload }), headers = { "Idempotency-Key": key };
+    return this.#json("answer", { query: { contextId: this.contextId }, body, headers, signal });
   }
 
   cancel(runId, { signal } = {}) {

@@ -145,7 +145,8 @@ class Endpoint:
 
     async def answer(self, exchange: Exchange, principal: Principal | None) -> None:
         context_id = await self._context_of_questions(exchange.request, None) if principal is None else None
-        await self.bridge.answer(await exchange.body(), principal=principal, context_id=context_id)
+        key = exchange.request.headers.get("idempotency-key") or None
+        await self.bridge.answer(await exchange.body(), principal=principal, context_id=context_id, key=key)
         await exchange.respond(202, b"{}")
 
     async def _context_of_questions(self, request: Request, principal: Principal | None) -> str | None:

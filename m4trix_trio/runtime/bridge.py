@@ -379,9 +379,12 @@ class Bridge:
         desk, limit = self._services.questions, int(min(checks.count("limit", limit), PAGE_QUESTIONS))
         return await desk.page(desk.filter_for_client(principal, context_id), after, limit)
 
-    async def answer(self, data: object, *, principal: Principal | None, context_id: str | None = None) -> None:
+    async def answer(
+        self, data: object, *, principal: Principal | None, context_id: str | None = None, key: str | None = None
+    ) -> None:
         """Answer one of the client's `questions` with `{id, payload}`, and `name` if several events could answer it.
 
+        A repeat of the accepted answer succeeds if it has the same idempotency `key` and principal.
         Raises `UnknownQuestionError`, `QuestionClosedError`, or `EventValidationError` with all its `issues`.
         """
         desk = self._services.questions
@@ -392,9 +395,9 @@ class Bridge:
             checks.identifier("id", message.id)
         except ArgumentError:
             raise UnknownQuestionError("No question has such an id. Take it from the list of questions.") from None
-        question = await desk.find(message.id, wanted)
+        question = await desk.find(message.id, wanted, even_if_closed=key is not None)
         with _issues_under_payload():
-            await desk.answer_found(question, _payload_of(data, message.payload), message.name, principal)
+            await desk.answer_found(question, _payload_of(data, message.payload), message.name, principal, key)
 
     def _history_of(self, context_id: str, principal: Principal | None) -> ChannelHistory:
         self._check_sends()

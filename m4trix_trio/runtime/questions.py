@@ -1,6 +1,7 @@
 """Listing questions and answering them, for a plane (G28). On a store without claims, the plane also keeps them."""
 
 import bisect
+import hashlib
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -115,12 +116,12 @@ class QuestionDesk(msgspec.Struct, frozen=True):
         cursor = f"{found[limit - 1].asked}.{found[limit - 1].id}" if len(found) > limit else None
         return QuestionPage([QuestionInfo._of(each) for each in found[:limit]], cursor)
 
-    async def find(self, id: str, wanted: QuestionFilter) -> StoredQuestion:
+    async def find(self, id: str, wanted: QuestionFilter, *, even_if_closed: bool = False) -> StoredQuestion:
         await checkpoint()
         found = await self.store.question(checks.identifier("A question's id", id), self.network)
         if found is None or not wanted.allows(found[0]):
             raise UnknownQuestionError(f"There is no question {id!r} for this principal. See plane.questions().")
-        if not found[1]:
+        if not (found[1] or even_if_closed):
             raise _closed(id)
         return found[0]
 
@@ -133,14 +134,14 @@ class QuestionDesk(msgspec.Struct, frozen=True):
         await self.answer_found(await self.find(id, self._filter(by)), data, name, by)
 
     async def answer_found(
-        self, question: StoredQuestion, data: object, name: str | None, by: Principal | None
+        self, question: StoredQuestion, data: object, name: str | None, by: Principal | None, key: str | None = None
     ) -> None:
         if name is None and len(question.expects) > 1:
             raise _wrong_type(question, "Give the answer's name, since there are several")
         name = next(iter(question.expects)) if name is None else name
         spec = self._expected(question, name, None)
         payload = parse_listing_issues(spec.codec, data, self.max_event_bytes)
-        await self._store(question, name, spec.codec.encode(payload, self.max_event_bytes)[1], by, spec)
+        await self._store(question, name, spec.codec.encode(payload, self.max_event_bytes)[1], by, spec, key)
 
     async def answer_types(self, id: str) -> dict[str, type]:
         question = await self.find(id, self._filter(None))
@@ -174,13 +175,22 @@ class QuestionDesk(msgspec.Struct, frozen=True):
         return spec
 
     async def _store(
-        self, question: StoredQuestion, name: str, data: bytes, by: Principal | None, spec: EventSpec
+        self,
+        question: StoredQuestion,
+        name: str,
+        data: bytes,
+        by: Principal | None,
+        spec: EventSpec,
+        key: str | None = None,
     ) -> None:
+        """With an idempotency key, a repeat of the accepted answer has its nonce, and so is accepted too."""
         for reader in {self._expected(question, name, spec), self.routes.specs.get(name, spec)} - {spec}:
             reader.decode(data)  # the asker's class, and the network's, may not be the caller's
-        if not await self.store.answer(
-            Answer(question.id, name, msgspec.Raw(data), None if by is None else by.id, new_id())
-        ):
+        who = None if by is None else by.id
+        nonce = (
+            new_id() if key is None else hashlib.sha256(repr((question.id, key, who, name, data)).encode()).hexdigest()
+        )
+        if not await self.store.answer(Answer(question.id, name, msgspec.Raw(data), who, nonce)):
             raise _closed(question.id)
         self.on_answer()
 
@@ -239,17 +249,18 @@ class QuestionsInMemory:
         self._open: dict[str, tuple[StoredQuestion, Callable[[Answer], None]]] = {}
         self._in_order: list[StoredQuestion] = []
         self._answered: dict[str, Answer] = {}
-        self._closed: OrderedDict[str, StoredQuestion] = OrderedDict()
+        #: Each with the nonce of its answer, if it had one.
+        self._closed: OrderedDict[str, tuple[StoredQuestion, str | None]] = OrderedDict()
 
     def note_question(self, question: StoredQuestion, on_answer: Callable[[Answer], None]) -> None:
         self._open[question.id] = question, on_answer
         bisect.insort(self._in_order, question, key=_order)
 
-    def note_closed(self, id: str) -> None:
+    def note_closed(self, id: str, nonce: str | None = None) -> None:
         self._answered.pop(id, None)
         if (found := self._open.pop(id, None)) is not None:
             del self._in_order[bisect.bisect_left(self._in_order, _order(found[0]), key=_order)]
-            self._closed[id] = found[0]
+            self._closed[id] = found[0], nonce
             if len(self._closed) > REMEMBERED_QUESTIONS:
                 self._closed.popitem(last=False)
 
@@ -271,15 +282,16 @@ class QuestionsInMemory:
     async def question(self, id: str, network: str | None) -> tuple[StoredQuestion, bool] | None:
         if id in self._open:
             return self._open[id][0], True
-        return (self._closed[id], False) if id in self._closed else None
+        return (self._closed[id][0], False) if id in self._closed else None
 
     async def answer(self, answer: Answer) -> bool:
-        if (found := self._open.get(answer.question_id)) is not None:
-            self.note_closed(answer.question_id)
-            self._answered[answer.question_id] = answer
+        if (found := self._open.get(id := answer.question_id)) is not None:
+            self.note_closed(id, answer.nonce)
+            self._answered[id] = answer
             found[1](answer)
+        has_won = id in self._closed and self._closed[id][1] == answer.nonce
         await trio.lowlevel.cancel_shielded_checkpoint()
-        return found is not None
+        return has_won
 
     async def answer_of(self, id: str) -> Answer | None:
         return self._answered.get(id)

@@ -37,7 +37,7 @@ class Answer(msgspec.Struct, frozen=True, gc=False):
     name: str
     payload: msgspec.Raw
     by: str | None
-    #: Random, so that an answer whose acknowledgement was lost knows itself.
+    #: Random, or made from an idempotency key, so that an answer whose acknowledgement was lost knows itself.
     nonce: str
 
 
@@ -67,7 +67,7 @@ class QuestionStore(Protocol):
         """With whether it is open."""
 
     async def answer(self, answer: Answer) -> bool:
-        """Return False if the question is not open."""
+        """Return False if the question is not open, unless an answer with this nonce closed it."""
 
     async def answer_of(self, id: str) -> Answer | None:
         """The answer, if it has been accepted and its run has not stored it as an event."""

@@ -53,7 +53,8 @@ def asking(*others, name="wishes", **options):
 
 
 async def with_roles(request):
-    return MIA if request.headers.get("authorization") == "mia" else await by_header(request)
+    managers = {"mia": MIA, "max": Principal("max", MIA.claims)}
+    return managers.get(request.headers.get("authorization")) or await by_header(request)
 
 
 @asynccontextmanager
@@ -113,6 +114,25 @@ async def test_a_manager_can_answer_and_the_customer_cannot():
         assert '{"n":7}' in (await run.until("run.completed"))[-2]["data"]
         assert await answer(client, run.id, user("mia"), name="verdict") == (409, "question_closed")
         assert await answer(client, run.id, user("ann"), name="verdict") == (404, "question_not_found")
+
+
+async def check_repeats(client):
+    run, keyed = await wish(client, user("ann"), of="managers"), user("mia") | {"idempotency-key": "one"}
+    assert [await answer(client, run.id, keyed) for _ in range(2)] == [(202, None)] * 2
+    await run.until("run.completed")
+    assert await answer(client, run.id, keyed) == (202, None)
+    others = (keyed, {"n": 8}), (keyed | {"idempotency-key": "two"}, None), (keyed | user("max"), None)
+    assert [await answer(client, run.id, *each) for each in others] == [(409, "question_closed")] * 3
+
+
+async def test_a_repeat_of_the_accepted_answer_with_its_key_succeeds_and_no_other_does():
+    async with desk() as client:
+        await check_repeats(client)
+
+
+async def test_a_sql_store_knows_a_repeat_of_the_accepted_answer(db):
+    async with desk(db=db) as client:
+        await check_repeats(client)
 
 
 async def test_an_anonymous_client_has_only_its_own_contexts_questions_without_a_role():
