@@ -24,7 +24,6 @@ from m4trix_trio import (
     event_name,
 )
 
-from .. import ids
 from ..clients import client_of
 from ..endpoint import Endpoint
 from ..exchange import Exchange
@@ -34,6 +33,7 @@ from .interrupts import InterruptId
 from .response import Response
 from .run_input import Resume, RunInput, read_input
 from .translation import Translation
+from .turns import cause_of, diverged, dropped_turn
 
 _RANDOM_UUID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}", re.IGNORECASE)
 
@@ -75,6 +75,8 @@ class AgUiEndpoint(Endpoint):
             raise invalid([Issue("resume", "Expected the interrupts of one run")])
         has_prompt = not interrupts or given.prompt_mark not in ("", interrupts[0].prompt_mark)
         start_event = await self._prompt(exchange.request, given) if has_prompt else None
+        if has_prompt and not given.keeps_stored_turns:
+            await self._check_continues(call)
         async with exchange.while_connected():
             try:
                 if not interrupts or await self._resume(call, interrupts, has_prompt):
@@ -98,11 +100,20 @@ class AgUiEndpoint(Endpoint):
             data = {"name": "prompt", "payload": data}
         return await self._start_event(request, msgspec.json.encode(data))
 
+    async def _check_continues(self, call: _Call) -> None:
+        """Refuse an edit or a regenerate. A repeat of an older request is neither, since it starts nothing."""
+        history = self.plane.history(call.context_id, principal=call.principal)
+        if (dropped := await dropped_turn(history, self.trigger_events, call.given)) is not None:
+            try:
+                await self._attach(call.context_id, call.given.run_id, call.principal)
+            except UnknownRunError:
+                raise diverged(dropped) from None
+
     async def _start(self, call: _Call, start_event: object) -> None:
         """A request that is sent again follows the run that it started the first time."""
         async with self.bridge.start_once(
             start_event,
-            cause=ids.fingerprint(call.given.run_id, msgspec.json.encode(call.given.prompt())),
+            cause=cause_of(call.given, call.given.run_id),
             client=call.client,
             while_queued=partial(keep_alive, call.exchange, heartbeat=self.heartbeat),
             context_id=call.context_id,
@@ -145,7 +156,9 @@ class AgUiEndpoint(Endpoint):
         """A question that has closed is no reason to refuse, since the client still needs the rest of the run."""
         data = {"id": question_id, "name": (entry.metadata or {}).get("name"), "payload": entry.payload}
         try:
-            await self.bridge.answer(msgspec.json.encode(data), principal=call.principal, context_id=call.context_id)
+            await self.bridge.answer(
+                msgspec.json.encode(data), principal=call.principal, context_id=call.context_id, key=entry.interrupt_id
+            )
         except QuestionClosedError:
             value = {"interruptId": entry.interrupt_id}
             call.response.transcript.send("CUSTOM", name="m4trix:question.closed", value=value)

@@ -40,12 +40,23 @@ class RunInput(msgspec.Struct, rename="camel"):
     run_id: str
     messages: list[dict[str, Any]] = []
     resume: list[Resume] | None = None
+    forwarded_props: Any = None
+
+    @property
+    def keeps_stored_turns(self) -> bool:
+        """Whether the client wants its message added to the stored conversation, whatever else it sends."""
+        return isinstance(self.forwarded_props, dict) and self.forwarded_props.get("keepStoredTurns") is True
+
+    @property
+    def earlier_prompt_marks(self) -> list[str]:
+        """The `prompt_mark` of each user message before the newest."""
+        return [mark(each["id"]) for each in self.messages if each.get("role") == "user"][:-1]
 
     @property
     def prompt_mark(self) -> str:
         """A digest of the id of the newest user message, by which a resume can tell that a newer one has come."""
         index = self._prompt_index()
-        return "" if index is None else hashlib.sha256(self.messages[index]["id"].encode()).hexdigest()[:12]
+        return "" if index is None else mark(self.messages[index]["id"])
 
     def prompt(self) -> dict[str, Any]:
         """The newest user message, as the JSON of a `Prompt`."""
@@ -63,6 +74,11 @@ class RunInput(msgspec.Struct, rename="camel"):
 
     def _prompt_index(self) -> int | None:
         return max((index for index, each in enumerate(self.messages) if each.get("role") == "user"), default=None)
+
+
+def mark(id: str) -> str:
+    """A short digest, which can be part of another id."""
+    return hashlib.sha256(id.encode()).hexdigest()[:12]
 
 
 def read_input(body: bytes) -> RunInput:

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 
-from m4trix_trio import AgentNetwork, ArgumentError, Context, agent, proxy
+from m4trix_trio import AgentNetwork, ArgumentError, Context, Principal, agent, proxy
 from m4trix_trio.assistant import Answer, Prompt, Token
 from m4trix_trio.http import expose
 from m4trix_trio.wiring.check import WARNING_CODES
@@ -24,6 +24,10 @@ THREAD = str(uuid.uuid4())
 def body(text="hello", thread=THREAD, **fields):
     messages = [{"id": str(text), "role": "user", "content": text}]
     return {"threadId": thread, "runId": str(uuid.uuid4()), "messages": messages, **fields}
+
+
+def said(*texts, **fields):
+    return body(messages=[body(text)["messages"][0] for text in texts], **fields)
 
 
 def answering(interrupt_id, status="resolved"):
@@ -61,7 +65,8 @@ def network_of(answerer, *channels):
 
 async def test_each_principal_and_the_anonymous_have_their_own_thread_of_one_id():
     async with speaking() as client:
-        texts = [text_of(await client.run(body(), who)) for who in ("ann", "bob", None, "ann", None)]
+        texts = [text_of(await client.run(said("a"), who)) for who in ("ann", "bob", None)]
+        texts += [text_of(await client.run(said("a", "b"), who)) for who in ("ann", None)]
     assert [text[-1] for text in texts] == ["1", "1", "1", "2", "2"]
 
 
@@ -83,6 +88,48 @@ async def test_a_repeated_request_gets_the_same_message_and_a_changed_one_is_ref
         first, again = [events_of(await client.run(body(runId="r"))) for _ in range(2)]
         assert (await client.run(body("other", runId="r"))).status_code == 422
     assert (again[1], again[2]["delta"], again[-1]) == (first[1], "Well, turn 1", first[-1])
+
+
+async def test_an_edit_or_a_regenerate_is_refused_and_leaves_the_thread_as_it_was():
+    edited_in_place = said("a", "b")
+    edited_in_place["messages"][1]["content"] = "changed"
+    async with speaking() as client:
+        for request in said("a", runId="first"), said("a", "b", runId="second"):
+            await client.run(request)
+        for request in said("a", "b"), said("a", "changed"), edited_in_place, said("a"), said("changed"):
+            refused = await client.run(request)
+            assert refused.status_code == 409
+            assert (refused.json()["error"], refused.json()["runId"]) == ("conversation_diverged", "second")
+        assert text_of(await client.run(said("a", runId="first"))) == "Well, turn 1"
+        assert text_of(await client.run(said("b", "c"))) == "Well, turn 3"
+        assert text_of(await client.run(said("d", forwardedProps={"keepStoredTurns": True}))) == "Well, turn 4"
+
+
+async def test_an_edit_goes_on_in_a_fork():
+    async with speaking() as client:
+        for request in said("a"), said("a", "b", runId="second"):
+            await client.run(request, "ann")
+        fork = await client.plane.fork(THREAD, before="second", principal=Principal("ann"))
+        assert text_of(await client.run(said("a", "changed", thread=fork), "ann")) == "Well, turn 2"
+
+
+async def test_a_turn_that_failed_may_be_tried_again_but_not_changed():
+    async with speaking() as client:
+        assert [(await client.run(said(text))).status_code for text in ("fail", "fail", "other")] == [200, 200, 409]
+
+
+async def test_a_new_thread_may_begin_in_a_context_that_the_server_chooses():
+    async with speaking(request_to_context_id=lambda request: "chat") as client:
+        await client.run(body("a", "one"), "ann")
+        assert text_of(await client.run(body("b", "two"), "ann")) == "Well, turn 2"
+
+
+async def test_a_resume_that_is_sent_again_is_not_told_that_its_question_has_closed():
+    async with speaking() as client:
+        (interrupt,) = interrupts_of(await client.run(body("refund a")))
+        first, again = [await client.run(body("refund a", resume=answering(interrupt["id"]))) for _ in range(2)]
+    assert (text_of(first), text_of(again)) == ("Done: a refunded", "Done: a refunded")
+    assert "question.closed" not in again.text
 
 
 async def test_an_interrupt_is_of_no_use_outside_its_thread():
@@ -175,7 +222,9 @@ async def test_a_request_that_waits_for_its_turn_and_is_cancelled_ends_as_cancel
         first = await Connection().open(client, json.dumps(body("hang")).encode(), authorization="ann")
         await first.until("Well")
         with trio.fail_after(30):
-            async with client.stream("POST", "/", json=body(runId="r"), headers={"authorization": "ann"}) as queued:
+            async with client.stream(
+                "POST", "/", json=said("hang", "next", runId="r"), headers={"authorization": "ann"}
+            ) as queued:
                 await client.post(f"/cancel?contextId={THREAD}&runId=r", headers={"authorization": "ann"})
                 await queued.aread()
         await first.stream.aclose()
@@ -210,7 +259,7 @@ async def test_the_plain_endpoints_refusals_hold():
     async with speaking(shop(max_event_bytes=2000), max_runs_per_user=1) as client:
         await client.run(body("refund a"), "ann")
         responses = [
-            await client.run(body(), "ann"),
+            await client.run(body(thread="another"), "ann"),
             await client.run(body(), "mallory"),
             await client.run(body("x" * 2000)),
             await client.post("/", json=body(), headers={"origin": "https://other.example"}),
