@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from m4trix_trio import File
+from m4trix_trio import File, Toolbox
 
 from .conversation import ModelTurn, Turn, UserTurn
 from .events import ToolCall
-from .model import ModelError
+from .model import ModelError, OutputTool
 
 BYTES_PER_TOKEN = 4
 #: What is counted for each message, call and reply beside its text, and for an image.
@@ -41,6 +41,12 @@ def tokens_of(turn: Turn | str) -> int:
         tokens += 2 * FRAME_TOKENS + tokens_of_text(call.name + call.arguments) + tokens_of_text(reply.text)
         tokens += sum(map(_tokens_of_file, reply.files))
     return tokens + (0 if turn.reasoning is None else tokens_of_text(turn.reasoning.data))
+
+
+def setting_of(system: str, tools: Toolbox | None, outputs: Sequence[OutputTool]) -> str:
+    """All that a request holds beside its turns, as text."""
+    described = [(each.name, each.description, each.input_schema) for each in tools or ()]
+    return system + msgspec.json.encode([described, outputs]).decode()
 
 
 def _tokens_of_file(file: File) -> int:
@@ -101,8 +107,8 @@ def _trimmed(turns: Sequence[Turn], prompt: int, budget: int) -> list[Turn]:
     change([last], lambda turn: replace(turn, text=shortened(turn.text, ELIDED_BYTES)))
     if sum(sizes) > budget:
         raise ModelError(
-            f"The message takes about {sum(sizes):,} tokens, and the budget leaves {budget:,}. "
-            "Shorten it, or raise token_budget."
+            f"The message takes about {sum(sizes):,} tokens, and the budget leaves {max(budget, 0):,} beside the "
+            "instructions and tools. Shorten it, or raise token_budget."
         )
     return [turn for turn in kept if turn is not None]
 

@@ -9,8 +9,9 @@ import msgspec
 
 from m4trix_trio import Context, Toolbox, ToolContext
 
-from .budget import prefixes, request_turns, tokens_of_text
+from .budget import prefixes, request_turns, setting_of, tokens_of_text
 from .conversation import Turn
+from .estimates import estimated_input, estimated_output
 from .events import Reasoning, Token, ToolCall
 from .model import Model, ModelError, ModelRequest, OutputTool, RefusalError
 from .tracing import describe_request, describe_response
@@ -57,13 +58,17 @@ class Caller:
     _setting: str = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
-        described = [(each.name, each.description, each.input_schema) for each in self.tools or ()]
-        self._setting = self.system + msgspec.json.encode([described, self.outputs]).decode()
+        self._setting = setting_of(self.system, self.tools, self.outputs)
 
     @property
     def room(self) -> int:
-        """The tokens that the budget leaves for the turns. That is at least half, however many tools there are."""
-        return max(self.budget - tokens_of_text(self._setting), self.budget // 2)
+        """The tokens that the budget leaves for the turns. Raises `ModelError` if there are none."""
+        if (taken := tokens_of_text(self._setting)) >= self.budget:
+            raise ModelError(
+                f"The instructions and tools take about {taken:,} tokens, and the budget is {self.budget:,}. "
+                "Give the model fewer tools or shorter instructions, or raise token_budget."
+            )
+        return self.budget - taken
 
     async def call(self, name: str, turns: Sequence[Turn], prompt: int) -> Said:
         """The turn at the index `prompt` is the one being answered."""
@@ -83,7 +88,7 @@ class Caller:
         return said
 
     async def _ask(self, turns: list[Turn]) -> Said:
-        ctx, pieces, unpriced = self.ctx, self.pieces, list[str]()
+        ctx, pieces, reports = self.ctx, self.pieces, list[dict[str, Any]]()
 
         def on_text(piece: str) -> None:
             pieces.append(piece)
@@ -92,8 +97,7 @@ class Caller:
 
         def on_usage(**report: Any) -> None:
             ctx.report_usage(**report)
-            if report.get("cost_usd") is None:
-                unpriced.append(report.get("model") or "that answered")
+            reports.append(report)
 
         request = ModelRequest(
             system=self.system,
@@ -108,18 +112,30 @@ class Caller:
         with ctx.trace_model_call(name, provider) as traced:
             if traced is not None:
                 describe_request(traced, request)
-            response = await self.model.respond(request)
+            response = None
+            try:
+                response = await self.model.respond(request)
+            finally:
+                if (response is not None or pieces) and not any(map(_has_figures, reports)):
+                    said = [*pieces, *(call.name + call.arguments for call in (response.calls if response else ()))]
+                    on_usage(input_tokens=estimated_input(request), output_tokens=estimated_output(said), model=name)
             if traced is not None:
                 describe_response(traced, "".join(pieces), response)
+        unpriced = [each.get("model") or "that answered" for each in reports if each.get("cost_usd") is None]
         if unpriced and ctx.limits.max_cost_usd < math.inf:
             raise ModelError(
-                f"The run has max_cost_usd, and the model {unpriced[0]} has no known price. Give it price=."
+                f"The run has max_cost_usd, and the model {unpriced[0]} has no known price. "
+                "Give it price=, or in a model of your own pass cost_usd= to on_usage."
             )
         calls = tuple(ToolCall(*map(valid, msgspec.structs.astuple(call))) for call in response.calls)
         reasoning = None
         if response.reasoning and calls:
             reasoning = Reasoning(valid(response.reasoning), list(prefixes(self._setting, turns))[-1])
         return Said(valid("".join(pieces)), calls, response.truncated, reasoning)
+
+
+def _has_figures(report: dict[str, Any]) -> bool:
+    return any(figure is not None for name, figure in report.items() if name != "model")
 
 
 def valid(text: str) -> str:

@@ -4,13 +4,14 @@ import json
 from contextlib import suppress
 from typing import Any
 
+import trio
 from pydantic_ai import exceptions
 from pydantic_ai import messages as ai
 from pydantic_ai.direct import model_request_stream
 from pydantic_ai.models import Model
 
-from .budget import tokens_of_text
 from .compatible import MendedChunks, says_no_images, says_too_long
+from .estimates import estimated_input, estimated_output
 from .events import ToolCall
 from .messages import OutputMode, messages_of, parameters_of, reasoning_of
 from .model import ModelError, ModelRequest, ModelResponse, RefusalError
@@ -38,7 +39,7 @@ class RequestFailedError(Exception):
         status = getattr(cause, "status_code", None)
         self.status: int | None = status if isinstance(status, int) and status >= 300 else None
         self.retry_after: float | None = getattr(cause, "retry_after", None)
-        is_silent = self.status is None and isinstance(cause, exceptions.ModelTimeoutError)
+        self.is_silent = is_silent = self.status is None and isinstance(cause, exceptions.ModelTimeoutError)
         #: The server, or Pydantic AI before it, would not take something in the request.
         self.is_rejection = not has_begun and (
             self.status in (400, 415, 422) or says_no_images(cause) or (status is None and isinstance(cause, _UNSENT))
@@ -50,11 +51,11 @@ class RequestFailedError(Exception):
         #: Once an answer has begun it is paid for, and some of it may have been shown.
         is_final = has_begun or self.is_rejection or isinstance(cause, exceptions.ModelQuotaExceededError)
         self.is_worth_retrying = may_pass and not is_final
-        self.public = self._public(is_silent)
+        self.public = self._public()
 
-    def _public(self, is_silent: bool) -> ModelError:
+    def _public(self) -> ModelError:
         cause, status = self.cause, self.status
-        if is_silent:
+        if self.is_silent:
             return ModelError("The model's server sent nothing for too long. Try again, or raise timeout=.")
         if isinstance(cause, exceptions.ContentFilterError):
             return RefusalError(_REFUSED)
@@ -76,7 +77,7 @@ async def exchange(
     model: Model, request: ModelRequest, settings: Any, mode: OutputMode, price: Price | None
 ) -> ModelResponse:
     """Raises `RequestFailedError`, or `ModelError` for an answer that ended badly."""
-    stream, mended, is_showing, is_whole = None, None, False, False
+    stream, mended, is_showing, is_whole, gave_up = None, None, False, False, False
     try:
         async with model_request_stream(
             model,
@@ -91,13 +92,21 @@ async def exchange(
                     request.on_text(text)
                     is_showing = False
         is_whole = _finish_reason(stream.get(), mended) is not None
+    except trio.Cancelled:
+        gave_up = True
+        raise
     except Exception as error:
         if is_showing:  # the caller's own error, such as a limit of the run
             raise
-        raise RequestFailedError(error, has_begun=stream is not None) from error
+        failure = RequestFailedError(error, has_begun=stream is not None)
+        gave_up = failure.is_silent
+        raise failure from error
     finally:
         if stream is not None:
             _report_usage(request, model, stream.get(), mended, price, is_whole=is_whole)
+        elif gave_up:  # the model may have been thinking, and its input is paid for
+            nothing = ai.ModelResponse([], model_name=model.model_name, provider_name=model.system)
+            _report_usage(request, model, nothing, None, price, is_whole=False)
     response = stream.get()
     match reason := _finish_reason(response, mended):
         case None:
@@ -144,14 +153,11 @@ def _report_usage(
     is_whole: bool,
 ) -> None:
     usage, total, cost = response.usage, mended and mended.total_tokens, mended and mended.cost_usd
-    if not (usage.input_tokens or usage.output_tokens or total or cost):
-        if not is_whole:
-            return
-        # The server counts nothing. An estimate keeps the run's limits working.
-        response.usage = usage = type(usage)(
-            input_tokens=tokens_of_text(request.system + repr(request.turns)),
-            output_tokens=tokens_of_text((response.text or "") + "".join(map(_arguments_of, response.tool_calls))),
-        )
+    if not is_whole or not (usage.input_tokens or usage.output_tokens or total):
+        # Some servers count nothing, and all give the last figures only at the end.
+        said = [response.text or "", response.thinking or "", *map(_arguments_of, response.tool_calls)]
+        usage.input_tokens = usage.input_tokens or estimated_input(request)
+        usage.output_tokens = max(usage.output_tokens, estimated_output(said))
     if cost is None and price is not None:
         # Some servers count reasoning in the total alone.
         output = max(usage.output_tokens, (total or 0) - usage.input_tokens)

@@ -43,7 +43,7 @@ class ModelRequest:
     allows_text: bool = True
     #: Call it with each piece of text, as it comes.
     on_text: Callable[[str], None]
-    #: Call it with the keywords of `report_usage`, even if the call then fails.
+    #: Call it with the keywords of `report_usage`, even if the call then fails. Otherwise the tokens are estimated.
     on_usage: Callable[..., None]
 
 

@@ -58,7 +58,8 @@ class ScriptedModel:
             raise ScriptError(f"The script {path} is not valid JSON: {error}.") from None
 
     async def respond(self, request: ModelRequest) -> ModelResponse:
-        """Give the next entry. Text comes a word at a time."""
+        """Give the next entry. Text comes a word at a time, and nothing is counted as usage."""
+        request.on_usage(cost_usd=0)
         await trio.lowlevel.checkpoint()
         match next(self._entries, None):
             case _Text(text):

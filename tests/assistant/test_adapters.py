@@ -104,11 +104,13 @@ async def test_parallel_calls_stay_apart_on_a_server_with_a_quirk(quirk):
 
 @each_protocol
 @pytest.mark.parametrize("how", ["cut", "reset"])
-async def test_a_cut_stream_is_no_answer(adapter, how):
-    with provider({"texts": ["Half of"], "then": how}) as server:
+async def test_a_cut_stream_is_no_answer_and_is_paid_for(adapter, how):
+    with provider({"texts": ["Half" * 100], "then": how}) as server:
         with pytest.raises(RunFailedError, match="cut off") as raised:
-            await ask(model_on(server, adapter))
-    assert raised.value.outcome.usage.input_tokens == (10 if adapter is MESSAGES else 0)
+            await ask(model_on(server, adapter, price=Price(0, 1e6)))
+    usage = raised.value.outcome.usage
+    assert usage.input_tokens in ([10] if adapter is MESSAGES else range(40, 80))
+    assert (usage.output_tokens, usage.cost_usd) == (100, 100)
 
 
 @pytest.mark.parametrize(
@@ -143,6 +145,7 @@ async def test_a_status_fails_the_run_without_the_providers_words(adapter, answe
     with provider(*answers) as server, pytest.raises(RunFailedError, match=says) as raised:
         await ask(model_on(server, adapter))
     assert (server.answers, b"hunter2" in raised.value.outcome.end_event.to_json()) == ([], False)
+    assert raised.value.outcome.usage.total_tokens == 0
 
 
 async def test_a_429_and_a_503_are_retried_unless_the_wait_is_too_long():
@@ -182,7 +185,7 @@ async def test_two_minutes_of_silence_are_an_error(adapter, mock_clock):
 
 
 @each_protocol
-async def test_cancelling_the_run_closes_the_connection_and_counts_what_was_reported(adapter):
+async def test_cancelling_the_run_closes_the_connection_and_counts_what_was_used(adapter):
     with provider({"texts": ["Half of"], "then": "stall"}) as server:
         async with model_on(server, adapter) as model, assistant_network(model).run() as plane:
             async with plane.stream(Prompt("Go on."), channel="client") as events:
@@ -190,7 +193,28 @@ async def test_cancelling_the_run_closes_the_connection_and_counts_what_was_repo
             assert await trio.to_thread.run_sync(server.client_left.wait, 30)
     gc.collect()
     outcome = events.run.outcome
-    assert (outcome.status, outcome.usage.input_tokens) == ("cancelled", 10 if adapter is MESSAGES else 0)
+    assert (outcome.status, outcome.usage.output_tokens) == ("cancelled", 2)
+    assert outcome.usage.input_tokens in ([10] if adapter is MESSAGES else range(20, 40))
+
+
+async def test_a_call_that_is_cancelled_before_its_first_token_counts_its_input_unless_it_was_still_in_line():
+    has_arrived, token = trio.Event(), trio.lowlevel.current_trio_token()
+
+    def think(request):
+        token.run_sync_soon(has_arrived.set)
+        return {"then": "stall"}
+
+    with provider(think) as server:
+        async with model_on(server, concurrency=1) as model, assistant_network(model, system="").run() as plane:
+            sent = await plane.start(Prompt("Long" * 1000))
+            await has_arrived.wait()
+            in_line = await plane.start(Prompt("Long" * 1000))
+            await trio.testing.wait_all_tasks_blocked()
+            for run in in_line, sent:
+                run.cancel()
+            used = [round((await run.wait()).usage.total_tokens, -2) for run in (sent, in_line)]
+    gc.collect()
+    assert used == [1000, 0]
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,20 @@ async def test_a_prompt_past_the_budget_fails_its_own_turn_alone():
         assert (await plane.execute(Prompt("Hi."), context_id="chat")).result(Answer).text == "Hello."
 
 
+async def test_long_instructions_leave_the_turns_only_the_rest_of_the_budget():
+    model = Strict([call("fetch", size=20_000)], "a" * 800, "b" * 800, "c", budget=2000)
+    await chat(model, "one", "two", "three", system="rule" * 1400)
+    assert (PROBLEMS, len(model.requests)) == ([], 4)
+
+
+@pytest.mark.parametrize(("size", "says"), [(1000, "The instructions and tools take"), (800, "The message takes")])
+async def test_instructions_that_leave_no_room_fail_the_turn_before_any_call(size, says):
+    model = Strict("Hello.", budget=1000)
+    with pytest.raises(RunFailedError, match=f"{says}.*raise token_budget"):
+        await chat(model, "word" * 300, system="rule" * size)
+    assert model.requests + model.summaries == []
+
+
 SIZES = st.sampled_from([1, 40, 400, 1500, 3000, 20_000])
 CALLS = st.builds(lambda size, seconds: call("fetch", size=size, seconds=seconds), SIZES, st.sampled_from([0, 3]))
 CALLS |= st.sampled_from([call("refund"), call("nothing", padding="p" * 5000)])

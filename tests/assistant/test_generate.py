@@ -12,9 +12,11 @@ from m4trix_trio.assistant import (
     Answer,
     ModelError,
     ModelEvents,
+    ModelResponse,
     ModelTurn,
     Prompt,
     RefusalError,
+    ScriptedModel,
     UserTurn,
     assistant_network,
     conversation,
@@ -129,6 +131,52 @@ async def test_a_cost_limit_fires_or_says_that_it_cannot(cost, says):
         with pytest.raises(RunFailedError, match=says):
             await plane.execute(Prompt("Go."))
     assert len(model.requests) == (3 if cost else 1)
+
+
+class Silent:
+    """Reports no usage."""
+
+    name = "silent"
+
+    async def respond(self, request):
+        request.on_text("Word" * 100)
+        if request.turns[0].text == "Stall.":
+            await trio.sleep_forever()
+        return ModelResponse([call("echo", text="again")])
+
+
+@pytest.mark.parametrize(("limit", "says"), [({"max_tokens": 1000}, "max_tokens"), ({"max_cost_usd": 1}, "no known")])
+async def test_a_model_that_reports_no_usage_is_held_to_the_runs_limits(limit, says):
+    async with assistant_network(Silent(), tools=[echo], **limit).run() as plane:
+        with pytest.raises(RunFailedError, match=says) as raised:
+            await plane.execute(Prompt("Go."))
+    assert 100 < raised.value.outcome.usage.by_model["silent"].total_tokens < 2000
+
+
+async def test_what_a_model_streamed_before_it_was_cancelled_is_counted(autojump_clock):
+    async with assistant_network(Silent(), max_duration=5).run() as plane:
+        assert (await (await plane.start(Prompt("Stall."))).wait()).usage.output_tokens == 100
+
+
+async def test_a_call_that_a_deploy_interrupts_is_made_again(autojump_clock, disk):
+    model = Silent()
+    network = assistant_network(model, name="desk")
+    process = Process(disk)
+    with process.scope:
+        async with process.running(network) as plane:
+            await plane.start(Prompt("Stall."), context_id="chat", run_id="run")
+            await trio.sleep(1)
+            process.scope.cancel()
+    model.respond = Strict("Done.").respond
+    async with Process(disk).running(network) as plane:
+        outcome = await (await plane.attach("run", context_id="chat")).wait()
+    assert outcome.result(Answer) == Answer("Done.")
+
+
+async def test_a_script_is_free():
+    model = ScriptedModel([{"type": "text", "text": "Hello."}])
+    async with assistant_network(model, max_cost_usd=0.01, max_tokens=1).run() as plane:
+        assert (await plane.execute(Prompt("Go."))).usage.total_tokens == 0
 
 
 async def test_text_that_was_shown_before_a_cancellation_is_a_truncated_answer(autojump_clock, store):

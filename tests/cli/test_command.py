@@ -99,7 +99,7 @@ def test_ctrl_c_stores_the_end_and_the_session_can_be_resumed(m4trix):
             session_id = process.stderr.readline().split()[1]
             assert process.stdout.read(4) == "Half"
             process.send_signal(signal.SIGINT)
-            assert (process.wait(60), process.stderr.read()) == (130, "")
+            assert (process.wait(60), [line.split()[0] for line in process.stderr]) == (130, ["usage:"])
     assert [event["name"] for event in stored(m4trix, session_id)] == ["prompt", "answer", "m4trix:run.cancelled"]
     assert m4trix("resume", session_id, "Again.", *SCRIPT)[2] == 0
 
