@@ -1,13 +1,17 @@
 """The tree of causes of one run, as one join sees it.
 
 What the tree says about an event depends only on the events before the join's trigger, however far history has
-been read. A join that is rebuilt after a restart therefore decides as it did before. An event keeps only its nearest
-ancestor of each name, so its cost is bounded by the number of event types, even in a long loop.
+been read. A join that is rebuilt after a restart therefore decides as it did before. The one exception is
+`series_length`, which looks ahead, and only brings forward an error that a later trigger would raise.
+
+An event keeps only its nearest ancestor of each name, so its cost is bounded by the number of event types, even in a
+long loop.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -70,7 +74,11 @@ class Causes:
         self._requests: dict[str, Node] = {}
         #: The places of the first two events of each name.
         self._first_places: dict[str, list[int]] = {}
+        #: How many events each agent has emitted, by their cause and name.
+        self._series: Counter[tuple[Node, str, str | None]] = Counter()
         self._place = 0
+        #: Whatever was emitted at once with an event up to this place has been read.
+        self._whole_until = 0
         self._cursor: str | None = None
 
     async def read_all(self, history: History) -> list[StoredEvent]:
@@ -80,8 +88,10 @@ class Causes:
         return events
 
     async def catch_up(self, history: History, trigger: Envelope[Any]) -> None:
-        """Take in what came before the trigger. No event is read twice by this method."""
-        if place_of(trigger.event_id) > self._place + 1:
+        """Take in what came before the trigger, and what was emitted at once with it. No event is read twice."""
+        place = place_of(trigger.event_id)
+        if place > self._place + 1 or (trigger.stamp.agent_id is not None and place > self._whole_until):
+            self._whole_until = max(place, self._place)
             page = await history.context(after=self._cursor or START)
             self._cursor = page.head or self._cursor
             self._add_all(event for event in page.events if event.stamp.run_id == trigger.stamp.run_id)
@@ -89,6 +99,10 @@ class Causes:
     def has_repeats(self, until: int, but_for: Collection[str]) -> bool:
         """Whether some name had come twice by this place. If not, the run can have had only one round."""
         return any(bisect_right(at, until) > 1 for name, at in self._first_places.items() if name not in but_for)
+
+    def series_length(self, node: Node) -> int:
+        """How many events of this name its agent emitted for the same cause, as far as history has been read."""
+        return self._series[node.ancestors[0] if node.ancestors else self.root, node.name, node.agent_id]
 
     def is_gathered(self, ancestor: Node, node: Node, until: int) -> bool:
         """Whether a gather between the two events has brought `ancestor` and its siblings back to one result."""
@@ -109,6 +123,7 @@ class Causes:
         path = cause.path[: cause.path.index(name)] if name in cause.path else cause.path
         siblings = self._siblings.setdefault((cause, name), Siblings())
         siblings.places.append(place)
+        self._series[cause, name, stamp.agent_id] += 1
         node = self._nodes[event_id] = Node(name, place, stamp.agent_id, line, (*path, name), siblings)
         node.last_result = place if stamp.agent_id == self._agent_id else cause.last_result
         if stamp.correlation_id is not None:

@@ -63,6 +63,8 @@ class RoundSets(Sets):
         self._routes = Routes(host.peers, names)
         #: How many parts descend from each fork, by their name and the agent that emitted them.
         self._emitted: Counter[tuple[Node, str, str | None]] = Counter()
+        #: The branches that have given a part to a set, by fork and emitting agent, and how many parts each may give.
+        self._single: dict[tuple[Node, Branch, str | None], int] = {}
         self._waiting: dict[Part, None] = {}
         self._index: dict[Node, dict[Branch, OrderedDict[Part, None]]] = {}
 
@@ -144,14 +146,24 @@ class RoundSets(Sets):
                 raise self._unknown(f'"{part.node.name}" comes from one of several "{each.name}" with the same cause')
 
     def _count_in(self, part: Part) -> None:
+        """Count a new part, and refuse it if it shows that a set has been made from the first of a series."""
         node = part.node
         self._emitted.update((fork, node.name, node.agent_id) for fork in part.branches if fork is not node)
+        for fork, branch in part.branches.items():
+            if needed := self._single.get((fork, branch, node.agent_id)):
+                self._refuse_series(fork, part, needed, node.place)
 
     def _check_series(self, fork: Node, part: Part, partner: Part, needed: int, now: int) -> None:
+        """Refuse a series now or when it shows, unless the part or its partner comes from outside."""
+        if part.node.agent_id and partner.node.agent_id:
+            self._single[fork, part.branches[fork], part.node.agent_id] = needed
+            self._refuse_series(fork, part, needed, now)
+
+    def _refuse_series(self, fork: Node, part: Part, needed: int, now: int) -> None:
         """Refuse a branch that has emitted a series of parts, by a loop or in one invocation. It may skip some."""
         name, agent_id = part.node.name, part.node.agent_id
         starts = max([1, *(each.siblings.count(now) for each in part.between(fork))])
-        if agent_id and partner.node.agent_id and self._emitted[fork, name, agent_id] > starts * needed:
+        if self._emitted[fork, name, agent_id] > starts * needed or self.causes.series_length(part.node) > needed:
             raise self._unknown(f'"{agent_id}" emitted several "{name}", and no cause tells them apart')
 
     def _check_stored(self, fork: Node, parts: Sequence[Part], now: int, many: Collection[str] = ()) -> None:

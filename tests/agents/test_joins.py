@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import msgspec
 import pytest
@@ -224,8 +225,8 @@ def source(*payloads):
     return emit_all
 
 
-async def played(decorator, *agents):
-    async with network_of(recording(decorator, fired := []), *agents).run() as plane:
+async def played(decorator, *agents, **options):
+    async with network_of(recording(decorator, fired := []), *agents, **options).run() as plane:
         run = await plane.start(Start())
     return fired, run.outcome
 
@@ -315,6 +316,36 @@ async def test_one_round_may_pass_through_a_transient_event(autojump_clock):
 async def test_a_round_that_cannot_be_known_asks_for_a_key(autojump_clock, decorator, agents):
     fired, outcome = await played(decorator, *agents)
     assert (fired, outcome.kind, "key=" in str(outcome.error)) == ([], "agent-error", True)
+
+
+@pytest.mark.parametrize(
+    ("decorator", "agents"),
+    [
+        (join(Note, Answer), [source(Note(1), Answer(2), Note(2))]),
+        (join(Note, Answer), [source(Answer(2), Note(1), Note(2))]),
+        (join(Note, Answer), [source(Answer(0)), relay(Start, Note, Note)]),
+        (gather(Ask, Note, count=lambda _: 1), [source(Note(0)), relay(Start, Ask, Ask)]),
+    ],
+)
+async def test_no_set_fires_with_the_first_part_of_a_series_that_was_emitted_at_once(
+    autojump_clock, store, decorator, agents
+):
+    fired, outcome = await played(decorator, *agents, store=store)
+    assert (fired, outcome.kind) == ([], "agent-error")
+    assert re.search("emitted several .* key=", str(outcome.error))
+
+
+@pytest.mark.parametrize("decorator", [join(Note, Answer), gather(Note, Answer, count=lambda _: 1)])
+async def test_a_series_that_shows_only_after_its_first_set_fails_the_run_then(autojump_clock, decorator):
+    @on(Start)
+    async def slow(ctx):
+        ctx.emit(Note(1))
+        await trio.sleep(1)
+        ctx.emit(Note(2))
+
+    fired, outcome = await played(decorator, slow, source(Answer(2)))
+    assert (len(fired), outcome.kind) == (1, "agent-error")
+    assert '"slow" emitted several "note"' in str(outcome.error)
 
 
 async def test_a_part_from_outside_is_not_given_to_one_of_several_open_sets(autojump_clock):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from m4trix_trio import agent, event, gather, join
 from m4trix_trio.testing import explore
-from tests.kit import Start, network_of
+from tests.kit import Start, WaitingStore, network_of
 from tests.recovery.kit import Process, new_disk
 
 from .budget import cases
@@ -105,3 +105,27 @@ def test_exactly_the_rounds_whose_branches_all_emit_fire(scenario, deploy_at, se
         assert sorted(fired.values()) == expected
 
     explore(play, seed=seed, max_steps=10**7)
+
+
+@cases(1 / 20)
+@given(st.lists(st.sampled_from(["a0", "b0"]), min_size=2, max_size=6), st.booleans(), st.integers(0, 1000))
+def test_parts_emitted_at_once_are_joined_only_if_there_is_one_of_each(names, store_waits, seed):
+    fired = []
+
+    @agent(listens_to=[Start], emits=[TYPES["a0"], TYPES["b0"]])
+    async def emit_all(ctx):
+        for number, name in enumerate(names):
+            ctx.emit(TYPES[name](number))
+
+    @join(TYPES["a0"], TYPES["b0"])
+    async def collect(ctx, left, right):
+        fired.append({left.round, right.round})
+
+    async def play():
+        network = network_of(emit_all, collect, store=WaitingStore() if store_waits else None, logger=QUIET)
+        async with network.run() as plane:
+            run = await plane.start(Start())
+        assert fired == ([{0, 1}] if sorted(names) == ["a0", "b0"] else [])
+        assert (run.outcome.kind == "agent-error") == (len(set(names)) == 2 < len(names))
+
+    explore(play, seed=seed)
