@@ -24,7 +24,7 @@ METRICS: dict[str, tuple[MetricKind, str]] = {
 
 #: The runtime's own reasons for cancelling. A caller's can be any text, so its metric says "cancelled".
 CANCEL_REASONS = frozenset(
-    ("caller-cancelled", "client-abort", "client-cancel", "interrupted", "plane-closed", "stream-closed")
+    ("caller-cancelled", "client-abort", "client-cancel", "handed-over", "interrupted", "plane-closed", "stream-closed")
 )
 
 

@@ -44,9 +44,16 @@ class Observer:
         self.hooks["on_metric"] = [] if on_metric is None else [on_metric]
 
     def start_run(
-        self, run_id: str, context_id: str, principal_id: str | None, start_event: str, parent: "RunTrace | None"
+        self,
+        run_id: str,
+        context_id: str,
+        principal_id: str | None,
+        start_event: str,
+        parent: "RunTrace | None",
+        traceparent: str | None,
     ) -> "RunTrace":
         run = TracedRun(run_id, context_id, principal_id, self.network, start_event, parent.run if parent else None)
+        run.traceparent = traceparent
         self.call("on_run_start", run)
         return RunTrace(self, run)
 

@@ -12,10 +12,12 @@ from .tracer import TracedInvocation, TracedModelCall, TracedRun, TracedToolCall
 
 with needs_extra("otel"):
     from opentelemetry import context, metrics, trace
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 __all__ = ["OpenTelemetryMetrics", "OpenTelemetryTracer"]
 
 _SCOPE = "m4trix_trio"
+_W3C = TraceContextTextMapPropagator()
 
 
 class OpenTelemetryTracer(Tracer):
@@ -42,7 +44,11 @@ class OpenTelemetryTracer(Tracer):
             attributes["m4trix.context.id"] = run.context_id
         if run.network:
             attributes["m4trix.network.name"] = run.network
-        self._runs[run] = self._tracer.start_span(f"run {run.start_event}", attributes=attributes)
+        parent = None if run.traceparent is None else _W3C.extract({"traceparent": run.traceparent})
+        span = self._runs[run] = self._tracer.start_span(f"run {run.start_event}", parent, attributes=attributes)
+        if parent is None and run.parent is None:  # a child goes on under the rerun of the agent that started it
+            # A crash loses the run's own span, so its caller's is the better parent for those that follow.
+            run.traceparent = _traceparent(trace.get_current_span()) or _traceparent(span)
 
     def on_run_end(self, run: TracedRun, outcome: Outcome) -> None:
         span = self._runs.pop(run)
@@ -116,6 +122,12 @@ class OpenTelemetryTracer(Tracer):
         span.set_attributes({name: value for name, value in attributes.items() if value is not None})
         span.set_attribute("m4trix.status", step.status)
         _end(span, type(step.error).__name__ if step.status == "error" else None)
+
+
+def _traceparent(span: trace.Span) -> str | None:
+    headers: dict[str, str] = {}
+    _W3C.inject(headers, trace.set_span_in_context(span))
+    return headers.get("traceparent")
 
 
 def _operation(name: str, call: TracedToolCall | TracedModelCall) -> dict[str, str]:

@@ -23,6 +23,8 @@ class TracedRun:
     start_event: str
     parent: TracedRun | None
     duration: float = 0
+    #: A tracer may set it in `on_run_start`. A recoverable run stores it, and has it there whenever it goes on.
+    traceparent: str | None = None
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -90,10 +92,10 @@ class Tracer:
     """
 
     def on_run_start(self, run: TracedRun) -> None:
-        """A run is about to admit its start event."""
+        """A run is about to admit its start event, or to go on after it was recovered or loaded."""
 
     def on_run_end(self, run: TracedRun, outcome: Outcome) -> None:
-        """Its end is written."""
+        """Its end is written. A run that leaves this plane to go on later is cancelled here, as "handed-over"."""
 
     def on_event(self, run: TracedRun, event: StoredEvent) -> None:
         """An event, durable or transient, is delivered. Its secrets are redacted."""

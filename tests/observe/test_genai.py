@@ -9,10 +9,11 @@ from opentelemetry.propagate import extract
 from m4trix_trio import Principal, ToolContext, tool
 from m4trix_trio.assistant import ModelError, ModelResponse, ToolCall, generate
 from m4trix_trio.http import expose
+from m4trix_trio.http.tracing import in_clients_trace
 from m4trix_trio.observe.otel import OpenTelemetryTracer
 from tests.http.direct import call, closing
 from tests.kit import Done, Start, network_of, on
-from tests.recovery.kit import crash, new_disk
+from tests.recovery.kit import Process, crash, new_disk
 from tests.recovery.test_resuming import hang_once, named, recovered
 
 
@@ -126,6 +127,46 @@ async def test_a_requests_traceparent_is_the_parent_of_its_run(spans):
 @pytest.mark.parametrize("header", [b"", b"\xff", HEADER[:-4], b"ff" + HEADER[2:], f"00-{'0' * 32}-{SPAN}-01".encode()])
 async def test_a_malformed_traceparent_is_ignored(spans, header):
     assert await parent_of_run(spans, header) is None
+
+
+@pytest.mark.parametrize("header", [None, HEADER, HEADER[:-1] + b"0"], ids=["no caller", "sampled", "not sampled"])
+async def test_a_run_stays_in_its_trace_through_every_restart(autojump_clock, spans, header):
+    @on(Start)
+    async def third_time(ctx):
+        if ctx.attempt < 3:
+            await trio.sleep_forever()
+        ctx.emit(Done())
+
+    network = named(third_time, tracer=OpenTelemetryTracer(spans.provider))
+    with new_disk() as disk:
+        with in_clients_trace({"traceparent": header.decode()} if header else {}):
+            ids = await crash(disk, network, Start(1))
+        await crash(disk, network, after=20)
+        with spans.provider.get_tracer("server").start_as_current_span("startup"):
+            await recovered(disk, network, ids)
+    ours = [span for span in spans.get_finished_spans() if span.name != "startup"]
+    runs = [span for span in ours if span.name == "run start"]
+    if header is None:
+        assert [span.parent and span.parent.span_id for span in runs] == [None, *[runs[0].context.span_id] * 2]
+    else:
+        assert [span.parent.span_id for span in runs] == [int(SPAN, 16)] * (3 if header == HEADER else 0)
+    assert len({span.context.trace_id for span in ours}) <= 1
+
+
+async def test_metrics_tell_an_unloaded_run_from_a_cancelled_one_and_count_its_usage_once(autojump_clock):
+    @on(Start)
+    async def sleeper(ctx):
+        ctx.report_usage(total_tokens=7)
+        await ctx.sleep(600)
+        ctx.emit(Done())
+
+    metrics = []
+    with new_disk() as disk:
+        async with Process(disk).running(named(sleeper, on_metric=metrics.append)) as plane:
+            await (await plane.start(Start())).wait()
+    reasons = [each.attributes["reason"] for each in metrics if each.name == "m4trix.run.duration_ms"]
+    assert (reasons[0], len(reasons)) == ("handed-over", 2)
+    assert [each.value for each in metrics if each.attributes.get("type") == "total"] == [7]
 
 
 async def test_a_span_that_middleware_opened_in_the_clients_trace_stays_the_parent(spans):

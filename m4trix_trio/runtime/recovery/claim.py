@@ -150,6 +150,9 @@ class ClaimLog:
     def note_usage(self, usage: Usage, *, is_own: bool) -> None:
         self.note(Spent(usage, is_own))
 
+    def note_traceparent(self, traceparent: str | None) -> None:
+        self._progress.traceparent = traceparent
+
     def note_waiting(self, due: float, time_left: float, holds_turn: bool) -> None:
         seconds = records.wall_clock() + due - self._owner.env.clock()
         self.note(Rested(True, Rest(math.ceil(seconds * 1000) if seconds < _NEVER else None, holds_turn), time_left))

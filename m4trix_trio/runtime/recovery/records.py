@@ -116,6 +116,8 @@ class Progress(_Record):
     strikes: int = 0
     #: With the fencing token of the owner that tried it.
     trial: tuple[Trial, int] | None = None
+    #: See `TracedRun`. It is not in the start record, which a queued run stores before it has a span.
+    traceparent: str | None = None
 
     def spend(self, usage: Usage, *, is_own: bool) -> None:
         if self.ending is None:

@@ -136,7 +136,8 @@ class StoredRun:
             left = math.inf if progress.time_left is None else progress.time_left
         questions = self._questions._replace(was_waiting=progress.is_waiting, needs_turn=not progress.holds_turn)
         counts = self.taken.base, counted, self.taken.usage, progress.own_usage
-        return Restored(first, last, *counts, left, self.queues, self.requests, questions if any(questions) else None)
+        work = self.queues, self.requests, questions if any(questions) else None
+        return Restored(first, last, *counts, left, *work, progress.traceparent)
 
     def forget_history(self) -> None:
         """The run has what it needs of it."""

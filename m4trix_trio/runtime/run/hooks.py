@@ -41,6 +41,7 @@ class Restored(msgspec.Struct, frozen=True):
     #: The requests that those agents had made. The run adds to each exchange, until a hook takes it out.
     requests: Mapping[str | None, Exchange]
     questions: StoredQuestions | None
+    traceparent: str | None
 
 
 #: Makes a child's spec from its context id and run id.
@@ -92,6 +93,8 @@ class RunClaim(RunLog, QuestionKeeper, RestNotes, UsageNotes, Protocol):
         """The callbacks are the run's `hand_over_or_cancel` and `on_takeover`."""
 
     def for_child(self, spec: RunSpec) -> "RunClaim": ...
+
+    def note_traceparent(self, traceparent: str | None) -> None: ...
 
     def hooks_for(self, binding: Binding, parts: RunParts) -> InvocationHooks | None: ...
 

@@ -429,13 +429,13 @@ class InvocationHost:
         report, model, dropped = read_report(figures, model)
         for figure in dropped:
             self.log(f'agent "{self.agent.id}" reported {figure}, which is no amount and was dropped')
-        if self.trace is not None:
-            self.trace.usage(self.agent.id, report, model)
         usage = Usage.of(report, model)
         if self._hooks is not None:
             if (effect := self.current_scope().effect("usage", model or "", to_json(report))).past is not None:
                 return
             effect.record()
+        if self.trace is not None:
+            self.trace.usage(self.agent.id, report, model)
         if self._parts.claim is not None:
             self._parts.claim.note_usage(usage, is_own=True)
         self._spend(usage, is_own=True)

@@ -153,7 +153,10 @@ class LiveRun:
             name = start.name if isinstance(start, Restored) else start[0].name
             principal_id = None if spec.principal is None else spec.principal.id
             parent = None if spec.caller is None else spec.caller.trace
-            self.trace = env.observer.start_run(spec.id, spec.key.context_id, principal_id, name, parent)
+            stored = start.traceparent if isinstance(start, Restored) else None
+            self.trace = env.observer.start_run(spec.id, spec.key.context_id, principal_id, name, parent, stored)
+            if self.claim is not None and self.claim.can_recover:
+                self.claim.note_traceparent(self.trace.run.traceparent)
             self._append_now = self._append_now and self.trace.timed(self._append_now)
             if writer is not None:
                 writer.report_to(self.trace)
