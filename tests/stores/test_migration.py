@@ -109,6 +109,22 @@ async def test_every_run_gets_its_row_and_no_event_changes(old, page, monkeypatc
     assert sql(old, "SELECT count(*) FROM runs WHERE (ended IS NULL) <> (status = 'running')") == [(0,)]
 
 
+async def test_the_usage_of_a_child_whose_start_was_transient_counts_once(old):
+    """Such a child is stored as any other, but for its start event. This one has two children of its own."""
+    (start,) = [json.loads(row[5]) for row in events(old) if b'"kind":"parent"' in row[5]]
+    sql(old, f"DELETE FROM events WHERE event_id = '{start['meta']['eventId']}'")
+    await reopen(old)
+    uncounted = "completed", None, 1, None
+    assert tree(old)["grandparent"] == ("completed", None, 203, 202, QUICK)
+    assert tree(old)[start["meta"]["runId"]] == ("completed", None, 102, None, uncounted, uncounted)
+
+
+async def test_a_run_with_a_transient_start_and_no_parent_keeps_its_usage(old):
+    sql(old, "DELETE FROM events WHERE run_id = 'grandparent' AND name = 'job'")
+    await reopen(old)
+    assert tree(old) == MIGRATED
+
+
 async def test_format_1_gets_rows_too(old):
     """Format 1 is format 2 without its last two tables."""
     for statement in "DROP TABLE runs", "DROP TABLE planes":

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ...core.envelope import Meta, token_of
+from ...core.envelope import Meta, place_of, token_of
 from ...core.errors import StoreError
 from ...core.lifecycle import FailureKind
 from ...core.usage import Usage
@@ -32,6 +32,8 @@ _WITH_LEASES, _WITH_ROWS = 2, 3
 _END_PREFIX = "m4trix:run."
 _STATUSES = "completed", "failed", "cancelled"
 _LAST_MILLISECOND = 2**63 // 1000
+#: The `parent_token` of a child whose start event, which alone names its parent, was transient.
+_UNKNOWN_PARENT = "unknown"
 
 _SCRATCH = """CREATE TABLE old_runs (
     id {serial} PRIMARY KEY,
@@ -91,6 +93,7 @@ def migrate(db: Connection, version: int, types: dict[str, str]) -> None:
         _describe_runs(db, types["hex"].format)
         _find_parents(db)
         _find_own_usage(db)
+        _leave_usage_to_unknown_parents(db)
         _complete_claims(db, types["hex"].format)
         _write_rows(db)
         db.execute("DROP TABLE old_runs")
@@ -154,8 +157,7 @@ def _describe(first: str, last: str, ending: int | None, record: str | None, wri
     start, end = (event and event.meta for event in (_read(first, _Event), _read(last, _Event)))
     times = [meta.ts for meta in (start, end) if meta and 0 <= meta.ts < _LAST_MILLISECOND] or [written]
     known = start or end
-    token, cause = token_of(known.event_id) if known else "", (start and start.causation_id) or ""
-    parent_token = "" if token_of(cause) == token else token_of(cause)
+    token, parent_token = token_of(known.event_id) if known else "", _parent_token(start) if start else ""
     kind, usage, ended = None, None, times[-1] * 1000
     if ending is not None:
         payload = (_read(last, _EndEvent) or _EndEvent(_Ending())).payload
@@ -168,6 +170,14 @@ def _describe(first: str, last: str, ending: int | None, record: str | None, wri
     else:
         status, kind = "failed", "abandoned"
     return token, parent_token, status, kind or "", times[0] * 1000, ended, _text(usage)
+
+
+def _parent_token(first: Meta) -> str:
+    """In a run that no agent started, an event's depth is at most the place of its cause. A child begins deeper."""
+    cause = first.causation_id or ""
+    if token_of(cause) != token_of(first.event_id):
+        return token_of(cause)
+    return _UNKNOWN_PARENT if first.depth > place_of(cause) else ""
 
 
 def _find_parents(db: Connection) -> None:
@@ -190,6 +200,16 @@ def _find_own_usage(db: Connection) -> None:
             db.with_rows("id, own_usage", rows, update)
             rows = []
     db.with_rows("id, own_usage", rows, update)
+
+
+def _leave_usage_to_unknown_parents(db: Connection) -> None:
+    """An unknown parent's own usage still includes its child's whole family, which must not count it again."""
+    db.execute(
+        "WITH RECURSIVE family (id) AS (SELECT id FROM old_runs WHERE parent_token = ?"
+        " UNION SELECT old_runs.id FROM family JOIN old_runs ON old_runs.parent = family.id)"
+        " UPDATE old_runs SET own_usage = '' WHERE id IN (SELECT id FROM family)",
+        _UNKNOWN_PARENT,
+    )
 
 
 def _complete_claims(db: Connection, in_hex: Callable[[str], str]) -> None:
