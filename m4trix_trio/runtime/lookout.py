@@ -57,6 +57,7 @@ class Lookout:
     def __init__(self, ledger: Ledger, timeout: float, log: Log, is_closing: Callable[[], bool]) -> None:
         self._ledger, self._timeout, self._log, self._is_closing = ledger, timeout, log, is_closing
         self._watches: dict[RunKey, dict[Watch, None]] = {}
+        self._on_restored: dict[RunKey, list[Callable[[], None]]] = {}
         self._context_watches: dict[ContextWatch, StoreKey] = {}
         self._has_watches, self._has_changed = Wakeup(), Wakeup()
         ledger.report_changes(self._has_changed)
@@ -82,7 +83,7 @@ class Lookout:
         self._life.cancel()
         self._nursery = None
         for run in self._watches:
-            self.wake(run)
+            self._wake(run)
 
     def start_soon(self, job: Callable[[], Awaitable[None]], name: str) -> None:
         """Run a job that raises nothing, until the plane closes. After that it is not started."""
@@ -112,7 +113,23 @@ class Lookout:
         finally:
             del self._context_watches[watch]
 
-    def wake(self, run: RunKey) -> None:
+    @contextmanager
+    def calling_when_restored(self, run: RunKey, callback: Callable[[], None]) -> Iterator[None]:
+        """Call this whenever the run comes to this plane, before it goes on. It costs no look in the store."""
+        self._on_restored.setdefault(run, []).append(callback)
+        try:
+            yield
+        finally:
+            self._on_restored[run].remove(callback)
+            if not self._on_restored[run]:
+                del self._on_restored[run]
+
+    def note_restored(self, run: RunKey) -> None:
+        for callback in self._on_restored.get(run, ()):
+            callback()
+        self._wake(run)
+
+    def _wake(self, run: RunKey) -> None:
         for watch in self._watches.get(run, ()):
             watch.news.set()
 
@@ -133,7 +150,7 @@ class Lookout:
     async def _look(self) -> None:
         if self._is_closing():
             for run in self._watches:
-                self.wake(run)
+                self._wake(run)
             return
         # A watch that begins during the look waits for the next, since this one may be older than what it knows.
         watches = [watch for each in self._watches.values() for watch in each]

@@ -103,7 +103,7 @@ async def open_plane(
                 try:
                     if lookout is not None:
                         await nursery.start(lookout.serve, name="m4trix lookout")
-                        table.on_restored(lookout.wake)
+                        table.on_restored(lookout.note_restored)
                     if ledger and (recover or not ledger.is_read_only):
                         from .recovery.ownership import Ownership  # many programs do without, and it costs import time
 

@@ -11,9 +11,9 @@ from m4trix_trio.runtime.run.run import LiveRun
 from m4trix_trio.stores.sql.writes import Append
 from m4trix_trio.transports import MemoryTransport
 from m4trix_trio.wiring.check import WARNING_CODES
-from tests.kit import CANCELLED, COMPLETED, FAILED, Answer, Done, Note, Start, Work, collect, names, on, stored
+from tests.kit import CANCELLED, COMPLETED, FAILED, Answer, Done, Note, Start, Token, Work, collect, names, on, stored
 
-from .kit import Process
+from .kit import Process, crash
 
 
 @on(Start)
@@ -87,6 +87,28 @@ async def test_the_first_feed_goes_on_after_a_takeover(autojump_clock, disk, new
                 await (await other.attach(**IDS)).publish(Start(3))
                 seen = [event.name async for batch in feed for event in batch]
     assert seen == ["note", "note", "note", "done", COMPLETED]
+
+
+@pytest.mark.parametrize("busy_for", [0, 60], ids=["waiting", "slow"])
+async def test_a_reader_gets_every_token_of_a_run_that_its_own_plane_takes_over(autojump_clock, disk, busy_for):
+    @on(Start)
+    async def talker(ctx):
+        ctx.emit(Note())
+        if ctx.attempt == 1:
+            await trio.sleep_forever()
+        ctx.emit(Token())
+        ctx.emit(Done())
+
+    def wire(net):
+        net.register_agent(talker).subscribe("main").publish_to("main")
+        net.ends_on(Done)
+
+    talking = AgentNetwork.setup(wire, name="test", ignore_warnings=WARNING_CODES)
+    await crash(disk, talking, Start())
+    async with Process(disk).running(talking) as plane, (await plane.attach(**IDS)).events() as events:
+        await trio.sleep(busy_for)
+        seen = await collect(events)
+    assert names(seen) == ["start", "note", "token", "done", COMPLETED]
 
 
 @pytest.mark.parametrize("how", ["publish", "cancel"])

@@ -53,9 +53,7 @@ async def test_a_client_that_reconnects_gets_the_rest_of_its_run(db, how):
                 for stream in counting, asking:
                     await stream.until("m4trix:run.")
     assert (without_restarts(counting.names), counting.names.count(RESTARTED)) == (COUNTED, 1)
-    # After a kill the stream resumes from the store, and misses the token if that beats it to the new owner.
-    missed = how == signal.SIGKILL and "token" not in asking.names
-    assert without_restarts(asking.names) == ["ask", *([] if missed else ["token"]), "done", COMPLETED]
+    assert without_restarts(asking.names) == ["ask", "token", "done", COMPLETED]
     assert [event["payload"]["n"] for event in counting.events if event["name"] == "note"] == list(range(150))
     assert sorted(len(without_restarts(names(events))) for events in await histories(db)) == [5, 153]
 

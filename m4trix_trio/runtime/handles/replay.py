@@ -106,6 +106,10 @@ class Replay(Reader):
         if self._cursor is not None and hasattr(store := where.services.env.store, "hold"):
             self._hold = store.hold(where.key, named=False)  # so that the rest is not evicted meanwhile
 
+    def stop_at(self, place: int) -> None:
+        """Read no more history beyond this place, since another reader has what follows."""
+        self._delivered = min(self._delivered, place)
+
     async def fill(self) -> None:
         """Read on until a stored event is in hand, or history is used up. Cancelled, it has skipped nothing."""
         while not self._stored and self._cursor is not None:
