@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 import msgspec
 import trio
 
-from m4trix_trio import ContextFeed, HistoryPage, PlaneClosedError
+from m4trix_trio import ContextExpiredError, ContextFeed, HistoryPage, PlaneClosedError
 
 from .exchange import Exchange
 from .ids import encoded
@@ -36,7 +36,7 @@ async def write_followed(
         try:
             batch = await feed.next_within(due - trio.current_time())
         except Exception as error:
-            if not isinstance(error, PlaneClosedError):
+            if not isinstance(error, PlaneClosedError | ContextExpiredError):
                 log(f"The stream of context {context_id!r} failed.", error)
             await exchange.write(b"", last=True)
             return

@@ -191,14 +191,12 @@ class Endpoint:
         context_id = ids.given_id(request, "x-context-id", "contextId")
         if context_id is None or principal is not None:
             return context_id
-        if ids.ISSUED.fullmatch(context_id):
-            if (await self.plane.history(context_id).context(limit=1)).events:
-                return context_id
-            self._name_context(context_id, None)
+        if ids.ISSUED.fullmatch(context_id) and (await self.plane.history(context_id).context(limit=1)).events:
+            return context_id
         raise _not_issued()
 
     def _name_context(self, context_id: str, principal: Principal | None) -> None:
-        """The in-memory store drops a named context last, and raises `ContextExpiredError` if it already has."""
+        """The in-memory store drops a named context last."""
         store = self.plane.store
         if hasattr(store, "hold") and (hold := store.hold(StoreKey.of(context_id, principal), named=True)):
             hold.release()

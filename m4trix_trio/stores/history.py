@@ -36,7 +36,9 @@ class History:
         if self._run_id is None:
             raise ArgumentError("This history is of a whole context. Pass run_id= to plane.history to read one run.")
         await self._settle()
-        return list(await self._store.read_run(self._key, self._run_id))
+        if not (events := list(await self._store.read_run(self._key, self._run_id))):
+            await self._store.read_context(self._key, limit=1)  # this raises if the store has dropped the context
+        return events
 
     async def context(
         self,

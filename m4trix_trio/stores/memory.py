@@ -62,8 +62,8 @@ class MemoryStore(Store):
     """Keeps history until the process exits, or until a bound drops it.
 
     A context is dropped `ttl` seconds after its last event, or when more than `max_contexts` have no
-    live run: first those whose id no caller gave, and of those the least recently used. A run started
-    in any context that was dropped raises `ContextExpiredError`, until `delete_context` clears it.
+    live run: first those whose id no caller gave, and of those the least recently used. Starting a run
+    in a dropped context, or reading it with no cursor, raises `ContextExpiredError` until `delete_context`.
     """
 
     def __init__(
@@ -99,12 +99,7 @@ class MemoryStore(Store):
         if named:
             self._expire()
         if (context := self._contexts.get(key)) is None:
-            if self._absent.has_lost_history(key, issued=(issued := self._absent.was_issued(key))):
-                raise ContextExpiredError(
-                    f"The in-memory store dropped context {key.context_id!r} at ttl={self._ttl} or max_contexts="
-                    f"{self._max_contexts}, so a new run would miss the history. Raise those bounds, keep history on "
-                    "disk with open_sqlite_store, or call store.delete_context to start the context over."
-                )
+            self._refuse_if_dropped(key, issued := self._absent.was_issued(key))
             self._absent.remove(key)
             context = self._contexts[key] = _Context(self, key, issued)
             if named and key[0].startswith(OWN_NAMESPACES):
@@ -115,6 +110,14 @@ class MemoryStore(Store):
             context.holds += 1
         context.named |= named
         return context
+
+    def _refuse_if_dropped(self, absent: StoreKey, issued: bool) -> None:
+        if self._absent.has_lost_history(absent, issued=issued):
+            raise ContextExpiredError(
+                f"The in-memory store dropped context {absent.context_id!r} at ttl={self._ttl} or max_contexts="
+                f"{self._max_contexts}, so its history is lost. Raise those bounds, keep history on "
+                "disk with open_sqlite_store, or call store.delete_context to start the context over."
+            )
 
     async def append(
         self,
@@ -158,7 +161,10 @@ class MemoryStore(Store):
         check_read(limit, before, after)
         await checkpoint()
         with self._lock:
-            return self._log(key).page(limit, before, after, names)
+            page = self._log(key).page(limit, before, after, names)
+            if not page.reset and key not in self._contexts:  # `reset` tells the holder of a cursor of the loss
+                self._refuse_if_dropped(key, self._absent.was_issued(key))
+            return page
 
     async def delete_context(self, key: StoreKey) -> None:
         await checkpoint()

@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from m4trix_trio.stores import MemoryStore
+from tests.http.test_conversations import following, request, server
 from tests.http.test_crowds import ADA, KEYED, serving, working
 
 
@@ -25,3 +26,14 @@ async def test_anonymous_requests_do_not_push_out_a_principals_new_conversation(
         for _ in range(3):
             await client.ask()
         assert (await client.ask(headers={**ADA, "x-context-id": context_id.encode()})).status == 200
+
+
+async def test_a_dropped_conversation_resets_its_followers_and_gives_later_readers_410(autojump_clock, caplog):
+    async with server({"store": MemoryStore(ttl=10, clock=trio.current_time)}) as app:
+        await request(app, method="POST", body=b'{"n": 0}')
+        async with following(app) as seen:
+            await trio.sleep(100)
+        assert (seen[-1]["name"], caplog.records) == ("m4trix:context.reset", [])
+        for path in "/history", "/follow":
+            response = await request(app, path)
+            assert (response.status, response.json["error"]) == (410, "context_expired")

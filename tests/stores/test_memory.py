@@ -4,9 +4,9 @@ import pytest
 import trio
 
 from m4trix_trio import ArgumentError, ContextExpiredError, Meta, Principal, StoredEvent
-from m4trix_trio.stores import MemoryStore, StoreKey
+from m4trix_trio.stores import START, MemoryStore, StoreKey
 from m4trix_trio.stores.interface import hold_context
-from m4trix_trio.testing import STORE_CONTRACT
+from m4trix_trio.testing import STORE_CONTRACT, FaultyStore
 from tests.kit import COMPLETED, Done, Note, Start, Work, finisher, names, network_of, on, stored
 
 
@@ -53,6 +53,21 @@ async def test_a_context_expires_after_its_last_event_and_reads_do_not_extend_it
             await plane.start(Start(), context_id="a")
 
 
+@pytest.mark.parametrize("given", [None, "chosen"])
+@pytest.mark.parametrize("wrap", [lambda store: store, FaultyStore])
+async def test_a_dropped_context_is_not_read_as_empty_until_it_is_deleted(autojump_clock, given, wrap):
+    async with network_of(finisher, store=wrap(MemoryStore(ttl=10, clock=trio.current_time))).run() as plane:
+        outcome = await plane.execute(Start(), context_id=given)
+        assert await plane.history(outcome.context_id, run_id="unknown").run() == []
+        await trio.sleep(11)
+        history = plane.history(outcome.context_id, run_id=outcome.run_id)
+        for read in history.run, history.context, lambda: history.context(after=START), lambda: history.latest(Start):
+            with pytest.raises(ContextExpiredError, match="ttl=10"):
+                await read()
+        await plane.store.delete_context(StoreKey.of(outcome.context_id))
+        assert (await history.run(), (await history.context()).events) == ([], [])
+
+
 async def test_a_context_with_a_live_run_is_never_dropped(autojump_clock):
     async with network_of(finisher, store=MemoryStore(ttl=1, max_contexts=1, clock=trio.current_time)).run() as plane:
         run = await plane.start(Note())
@@ -94,7 +109,8 @@ async def test_a_dropped_context_refuses_every_way_to_go_on_whoever_chose_its_id
             context_id = (await plane.execute(Start(), context_id=given, principal=principal)).context_id
             await plane.execute(Start(), context_id=f"after {given}")
             await trio.sleep(11)
-            assert (await plane.history(context_id, principal=principal).context()).events == []
+            with pytest.raises(ContextExpiredError):
+                await plane.history(context_id, principal=principal).context()
             key = StoreKey.of(context_id, principal)
             assert plane.store.hold(key, named=False) is None
             with pytest.raises(ContextExpiredError):
