@@ -13,8 +13,8 @@ from pydantic_ai.models import Model
 from .compatible import MendedChunks, says_no_images, says_too_long
 from .estimates import estimated_input, estimated_output
 from .events import ToolCall
-from .messages import OutputMode, messages_of, parameters_of, reasoning_of
-from .model import ModelError, ModelRequest, ModelResponse, RefusalError
+from .messages import messages_of, parameters_of, reasoning_of
+from .model import ModelError, ModelRequest, ModelResponse, OutputMode, RefusalError
 from .prices import Price, cost_of
 
 _CUT = "The connection to the model's server failed, or its answer was cut off. Try again."
@@ -39,13 +39,13 @@ class RequestFailedError(Exception):
         status = getattr(cause, "status_code", None)
         self.status: int | None = status if isinstance(status, int) and status >= 300 else None
         self.retry_after: float | None = getattr(cause, "retry_after", None)
-        self.is_silent = is_silent = self.status is None and isinstance(cause, exceptions.ModelTimeoutError)
+        self.is_silent = self.status is None and isinstance(cause, exceptions.ModelTimeoutError)
         #: The server, or Pydantic AI before it, would not take something in the request.
         self.is_rejection = not has_begun and (
             self.status in (400, 415, 422) or says_no_images(cause) or (status is None and isinstance(cause, _UNSENT))
         )
         if self.status is None:
-            may_pass = isinstance(cause, exceptions.ModelConnectionError) and not is_silent
+            may_pass = isinstance(cause, exceptions.ModelConnectionError) and not self.is_silent
         else:
             may_pass = self.status in (408, 409, 429) or self.status >= 500
         #: Once an answer has begun it is paid for, and some of it may have been shown.

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 import msgspec
@@ -17,9 +17,7 @@ from pydantic_ai.tools import ToolDefinition
 from m4trix_trio import File
 
 from .conversation import ModelTurn, UserTurn
-from .model import ModelRequest, OutputTool
-
-OutputMode = Literal["auto", "tool", "native", "prompted"]
+from .model import ModelRequest, OutputMode, OutputTool
 
 _ASK_FOR_JSON = "Answer with nothing but JSON that fits this schema:\n{schema}"
 

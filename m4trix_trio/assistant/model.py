@@ -1,7 +1,7 @@
 """What `generate` needs from a model."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import attrs
 import msgspec
@@ -10,6 +10,8 @@ from m4trix_trio import PublicError, Toolbox
 
 from .conversation import Turn
 from .events import ToolCall
+
+OutputMode = Literal["auto", "tool", "native", "prompted"]
 
 
 class ModelError(PublicError):

@@ -4,14 +4,14 @@ import os
 import random
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, get_args
 
 import trio
 
 from m4trix_trio import ArgumentError, needs_extra
 
 from .compatible import speaks_chat
-from .model import ModelError, ModelRequest, ModelResponse
+from .model import ModelError, ModelRequest, ModelResponse, OutputMode
 from .prices import Price
 from .throttle import Throttle
 
@@ -32,7 +32,7 @@ class ModelOptions(TypedDict, total=False):
     requests_per_minute: float | None
     max_retries: int
     timeout: Any
-    output_mode: Literal["auto", "tool", "native", "prompted"]
+    output_mode: OutputMode
 
 
 class ProviderModel(trio.abc.AsyncResource):
@@ -75,7 +75,7 @@ class ProviderModel(trio.abc.AsyncResource):
             raise ArgumentError("price must be a Price, such as Price(input=3, output=15) for a million tokens.")
         if type(self._retries) is not int or self._retries < 0:
             raise ArgumentError(f"max_retries must be a whole number, 0 or more, not {self._retries!r}.")
-        if self._mode not in ("auto", "tool", "native", "prompted"):
+        if self._mode not in get_args(OutputMode):
             raise ArgumentError(f'output_mode must be "auto", "tool", "native" or "prompted", not {self._mode!r}.')
         self._settings = {"timeout": options.get("timeout", SILENCE), **settings}
         first = make()  # now, so that a wrong name or a missing key shows at once
