@@ -46,7 +46,7 @@ TICK = 1 / 8
 SPARE_MIB, SPARE_BLOCKS = 8, 15_000
 MIB = 1024 * 1024
 
-#: All but `crash-loop`, which takes the death of a process.
+#: All but `forked`, and those that need a SQL store.
 ENDINGS = {
     "completed": ["terminal-event", "agent"],
     "failed": ["agent-error", "invalid-emit", "idle-timeout", "max-duration", "store-error"],

@@ -204,6 +204,11 @@ async def test_a_plan_may_trigger_the_next_plan_and_its_parts(autojump_clock, or
     assert fired == [(0, []), (2, [5, 6])]
 
 
+async def test_one_invocation_may_emit_each_plan_followed_by_its_parts(autojump_clock):
+    emitter = source(Ask(1), Note(5), Ask(2), Note(6), Note(7))
+    assert (await played(gather(Ask, Note, count=lambda plan: plan.n), emitter))[0] == [(1, [5]), (2, [6, 7])]
+
+
 def relay(trigger, *results, skips=(), id=None):
     """Emit each result with the trigger's number, unless that is among `skips`."""
 

@@ -186,7 +186,7 @@ class LiveRun:
             unload = partial(self.hand_over_or_cancel, "plane-closed") if self.can_be_unloaded else None
             resting = Resting(env, spec, state, self._nursery.cancel_scope, claim, unload)
             parts = self._mailboxes, self.replies, writer, self.spawn, None if parent is None else parent.waiting
-            waiting, keeper = Waiting(env, spec, state, *parts, resting), claim or env.questions
+            waiting, keeper = Waiting(env, state, *parts, resting), claim or env.questions
             root, on_question = None if parent is None else parent.root, self.readers.stop_timing_clients
             self._questions = Questions(env, spec, state, writer, self.admit, keeper, waiting, root, on_question)
             self.idle.report_less_work(waiting.look_again)

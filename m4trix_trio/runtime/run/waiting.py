@@ -25,7 +25,7 @@ from trio.lowlevel import Task
 from ...core.scheduling import Wakeup
 from ...core.tasks import is_held_up
 from ...wiring.setup import Binding
-from .environment import RunEnvironment, RunSpec
+from .environment import RunEnvironment
 from .idle import Spawn
 from .replies import Replies
 from .resting import Resting
@@ -73,7 +73,6 @@ class Waiting:
     def __init__(
         self,
         env: RunEnvironment,
-        spec: RunSpec,
         state: RunState,
         agents: Mapping[Binding, AgentAtWork],
         replies: Replies,
@@ -82,7 +81,7 @@ class Waiting:
         parent: Waiting | None,
         resting: Resting,
     ) -> None:
-        self._env, self._spec, self._state, self._agents, self._replies = env, spec, state, agents, replies
+        self._env, self._state, self._agents, self._replies = env, state, agents, replies
         self._writer, self._spawn, self._parent, self._resting = writer, spawn, parent, resting
         self._waits: dict[Task, Wait] = {}
         self._changed = Wakeup()
