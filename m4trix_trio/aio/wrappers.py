@@ -19,6 +19,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
 Ready = TypeVar("Ready")
+F = TypeVar("F", bound="m.Feed | m.ContextFeed")
 
 
 class _Wrapper(Generic[Inner_co]):
@@ -189,14 +190,7 @@ class Store(_Wrapper[Any]):
     delete_contexts = _awaited(m.stores.SqlStore.delete_contexts)
 
 
-class Feed(_Iterator[m.Feed, list[m.WireEvent], list[m.WireEvent]]):
-    """A `m4trix_trio.Feed` for asyncio, with the same methods."""
-
-    def __init__(self, inner: m.Feed) -> None:
-        super().__init__(inner)
-        self.run = Run(inner.run)
-        self.start_id = inner.start_id
-
+class _Batches(_Iterator[F, list[m.WireEvent], list[m.WireEvent]]):
     async def __anext__(self) -> list[m.WireEvent]:
         return self._kept.pop() if self._kept else await self._step("__anext__")
 
@@ -205,19 +199,21 @@ class Feed(_Iterator[m.Feed, list[m.WireEvent], list[m.WireEvent]]):
         return self._kept.pop() if self._kept else await self._step("next_within", seconds)
 
 
-class ContextFeed(_Iterator[m.ContextFeed, list[m.WireEvent], list[m.WireEvent]]):
+class Feed(_Batches[m.Feed]):
+    """A `m4trix_trio.Feed` for asyncio, with the same methods."""
+
+    def __init__(self, inner: m.Feed) -> None:
+        super().__init__(inner)
+        self.run = Run(inner.run)
+        self.start_id = inner.start_id
+
+
+class ContextFeed(_Batches[m.ContextFeed]):
     """A `m4trix_trio.ContextFeed` for asyncio, with the same methods."""
 
     def __init__(self, inner: m.ContextFeed) -> None:
         super().__init__(inner)
         self.start_id = inner.start_id
-
-    async def __anext__(self) -> list[m.WireEvent]:
-        return self._kept.pop() if self._kept else await self._step("__anext__")
-
-    async def next_within(self, seconds: float) -> list[m.WireEvent]:
-        """The next list, or an empty one if nothing comes in that time."""
-        return self._kept.pop() if self._kept else await self._step("next_within", seconds)
 
 
 class Bridge(_Wrapper[m.Bridge]):
@@ -228,7 +224,6 @@ class Bridge(_Wrapper[m.Bridge]):
     start_once = _entered(m.Bridge.start_once, Feed)
     history = _awaited(m.Bridge.history)
     follow_context = _entered(m.Bridge.follow_context, ContextFeed)
-    cancel_queued = _direct(m.Bridge.cancel_queued)
     cancel_by_id = _awaited(m.Bridge.cancel_by_id)
     questions = _awaited(m.Bridge.questions)
     answer = _awaited(m.Bridge.answer)

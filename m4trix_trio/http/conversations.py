@@ -9,7 +9,7 @@ from m4trix_trio import ContextExpiredError, ContextFeed, HistoryPage, PlaneClos
 
 from .exchange import Exchange
 from .ids import encoded
-from .sse import HEADERS, PING, is_wanted
+from .sse import HEADERS, PING, frame, is_wanted
 
 
 def history_as_json(context_id: str, page: HistoryPage, names: Collection[str] | None) -> bytes:
@@ -40,9 +40,4 @@ async def write_followed(
                 log(f"The stream of context {context_id!r} failed.", error)
             await exchange.write(b"", last=True)
             return
-        frames = [
-            b"%sevent: %s\ndata: %s\n\n"
-            % (f"id: {each.id}\n".encode() if each.id else b"", each.name.encode(), each.json)
-            for each in batch
-            if is_wanted(each, names)
-        ]
+        frames = [frame(each, each.id.encode() if each.id else None) for each in batch if is_wanted(each, names)]

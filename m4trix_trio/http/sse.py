@@ -43,6 +43,11 @@ def is_wanted(event: WireEvent, names: Collection[str] | None) -> bool:
     return names is None or event.name in names or event.name.startswith("m4trix:")
 
 
+def frame(event: WireEvent, id: bytes | None = None) -> bytes:
+    id_line = b"" if id is None else b"id: %s\n" % id
+    return b"%sevent: %s\ndata: %s\n\n" % (id_line, event.name.encode(), event.json)
+
+
 async def write_stream(
     exchange: Exchange,
     feed: Feed,
@@ -51,18 +56,17 @@ async def write_stream(
     log: Callable[[str, Exception], None],
 ) -> None:
     context_id, run_id = encoded(feed.run.context_id), encoded(feed.run.id)
-    prefix = f"id: {context_id}/{run_id}/".encode()
+    prefix = f"{context_id}/{run_id}/".encode()
     if not exchange.begun:
         await exchange.begin(200, {**HEADERS, "x-context-id": context_id, "x-run-id": run_id})
-    frames = [] if feed.start_id is None else [b"%s%s\n\n" % (prefix, encoded(feed.start_id).encode())]
+    frames = [] if feed.start_id is None else [b"id: %s%s\n\n" % (prefix, encoded(feed.start_id).encode())]
     for _ in range(TURNS_BEFORE_WRITING):
         await trio.lowlevel.cancel_shielded_checkpoint()
     batch, due = feed.ready(), trio.current_time()
     while True:
         for event in batch:
             if is_wanted(event, names):
-                id_line = b"" if event.id is None else b"%s%s\n" % (prefix, encoded(event.id).encode())
-                frames.append(b"%sevent: %s\ndata: %s\n\n" % (id_line, event.name.encode(), event.json))
+                frames.append(frame(event, None if event.id is None else prefix + encoded(event.id).encode()))
         last = bool(batch) and batch[-1].ends_run
         if frames or trio.current_time() >= due:
             await exchange.write(b"".join(frames) or PING, last=last)
@@ -106,7 +110,7 @@ async def end_unstarted(exchange: Exchange, context_id: str, run_id: str, error:
         why = refusal.error if (refusal := refusal_for(error)) else "internal_error"
         details = {"name": "RunNotStartedError", "message": f"The run did not start: {why}.", "kind": "not-started"}
         event = _unstored(context_id, run_id, "m4trix:run.failed", {"error": details})
-    await exchange.write(b"event: %s\ndata: %s\n\n" % (event.name.encode(), event.json), last=True)
+    await exchange.write(frame(event), last=True)
 
 
 def _failure(feed: Feed, kind: str) -> WireEvent:

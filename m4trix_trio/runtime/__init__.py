@@ -24,7 +24,7 @@ Each module imports only from those below it, and only `opening` imports `remote
     network          the frozen wiring, and its options
     opening          builds a plane, and closes it
     plane            the public `Plane`, and sessions
-    bridge           runs in wire form, for proxies
+    bridge/          runs in wire form, for proxies
     remote/          reaching the runs of other planes
     recovery/        claims, leases, and runs that outlive their plane
     arrival          from a call of `execute` to a run that may start

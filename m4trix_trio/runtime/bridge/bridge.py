@@ -6,102 +6,47 @@ ids always come from the proxy's own code.
 
 from __future__ import annotations
 
-import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Hashable
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Unpack
 
 import attrs
-import msgspec
 import trio
 
-from ..core import checks
-from ..core.bad_fields import parse_listing_issues
-from ..core.codec import Codec
-from ..core.errors import (
+from ...core import checks
+from ...core.bad_fields import parse_listing_issues
+from ...core.errors import (
     ArgumentError,
     ChannelError,
     ContextBusyError,
     DuplicateRunError,
-    EventValidationError,
-    Issue,
-    RefusalReason,
     RunHandedOverError,
     TooManyRunsError,
-    UnknownQuestionError,
     UnknownRunError,
 )
-from ..core.events import listed, outside_spec, own_spec
-from ..core.limits import LimitOptions, Limits
-from ..core.principal import Principal
-from ..stores import StoreKey
-from ..stores.interface import check_read
-from ..wiring.routes import Route, Routes
-from ..wiring.setup import MAIN, Channel
-from .arrival import Starter, WhileQueued, calling, raise_why_not_started
-from .handles.channel_history import ChannelHistory, HistoryPage
-from .handles.context_feed import ContextFeed, follow_context
-from .handles.feed import Feed
-from .handles.follower import Follower, follow
-from .handles.locator import Locator, known_here
-from .handles.run import Run, attach, cancel_and_confirm, handle_of, locator_of
-from .lookout import NOTE_SECONDS
-from .options import RunOptions
-from .questions import PAGE_QUESTIONS, QuestionPage
-from .quota import Quota
-from .run.idle import IdleTimer
-from .run.readers import PacingReader
-from .run.run import LiveRun
+from ...core.events import outside_spec
+from ...core.principal import Principal
+from ...stores import StoreKey
+from ...stores.interface import check_read
+from ..arrival import Starter, WhileQueued, calling, raise_why_not_started
+from ..handles.channel_history import ChannelHistory, HistoryPage
+from ..handles.context_feed import ContextFeed, follow_context
+from ..handles.feed import Feed
+from ..handles.follower import Follower, follow
+from ..handles.locator import Locator, known_here
+from ..handles.run import Run, attach, cancel_and_confirm, handle_of, locator_of
+from ..options import RunOptions
+from ..questions import PAGE_QUESTIONS, QuestionPage
+from ..quota import Quota
+from ..run.readers import PacingReader
+from ..run.run import LiveRun
+from .inbound import decode_answer, decode_event, invalid, issues_under_payload
+from .plan import BridgePlan
+from .reconnect import ABORT, time_clients
 
 #: `ctx.flush` stops waiting for a feed that has taken nothing for this many seconds.
 STALL_SECONDS = 30.0
-ABORT = "client-abort"
-
-
-class _Inbound(msgspec.Struct, rename="camel"):
-    name: Any = None
-    payload: Any = {}
-    correlation_id: str | None = None
-
-
-class _Answer(msgspec.Struct):
-    id: str
-    name: str | None = None
-    payload: Any = {}
-
-
-class _Verbatim(msgspec.Struct):
-    payload: msgspec.Raw = msgspec.Raw(b"{}")
-
-
-_INBOUND = Codec(_Inbound, "the message")
-_ANSWER = Codec(_Answer, "the answer")
-_VERBATIM = msgspec.json.Decoder(_Verbatim)
-_JSON = str | bytes | bytearray | memoryview
-
-
-def _invalid(path: str, message: str, reason: RefusalReason = "invalid-payload") -> EventValidationError:
-    issue = Issue(path, message)
-    return EventValidationError(f"The message is not valid at {issue}.", reason=reason, issues=[issue])
-
-
-def _payload_of(data: object, decoded: object) -> object:
-    """From JSON, the payload's own bytes, since a number that has been through a float may have lost digits."""
-    if isinstance(decoded, _JSON):  # a codec would read it as JSON a second time
-        raise _invalid("$", "Expected `object`, got `str`")
-    return bytes(_VERBATIM.decode(data).payload) if isinstance(data, _JSON) else decoded
-
-
-@contextmanager
-def _issues_under_payload() -> Iterator[None]:
-    """An event of the wrong name is a fault of the message around the payload, and keeps its path."""
-    try:
-        yield
-    except EventValidationError as error:
-        if error.reason != "undeclared":
-            error.issues = [msgspec.structs.replace(issue, path=f"$.payload{issue.path[1:]}") for issue in error.issues]
-        raise
 
 
 def _user(principal: Principal | None, client: str | None, context_id: str | None) -> Hashable:
@@ -111,76 +56,6 @@ def _user(principal: Principal | None, client: str | None, context_id: str | Non
 def _check_same_cause(run_id: str, first: str | None, repeat: str) -> None:
     if first not in (None, repeat):
         raise DuplicateRunError(f"Run {run_id!r} was started by a different request. Give this one another run id.")
-
-
-class BridgeOptions(LimitOptions, total=False):
-    """The keywords of `plane.bridge`, beside the limits of the runs that it starts."""
-
-    #: The events that may start a run.
-    trigger_events: Iterable[type]
-    #: The events that `publish` lets in. By default, those that the channel declares, if it has an inbound proxy.
-    inbound_events: Iterable[type]
-    #: A run that it started is cancelled with "client-abort" after this long with no reader. By default 30 s.
-    reconnect_window: float
-    #: Past this many of its runs, live or in line, `start` raises `TooManyRunsError`. So do `follow` and
-    #: `follow_context`, each past this many feeds of its own.
-    max_runs: float
-    #: The same for each user: a principal, or else a `client`, or else an anonymous context.
-    max_runs_per_user: float
-    #: Whether `history` and `follow_context` also give the trigger event that each run began with. By default not.
-    show_start_events: bool
-
-
-class BridgePlan:
-    """A bridge's options, checked against the network."""
-
-    def __init__(
-        self,
-        routes: Routes,
-        channel: Channel,
-        *,
-        trigger_events: Iterable[type] = (),
-        inbound_events: Iterable[type] | None = None,
-        reconnect_window: float = 30.0,
-        max_runs: float = math.inf,
-        max_runs_per_user: float = math.inf,
-        show_start_events: bool = False,
-        **limits: Unpack[LimitOptions],
-    ) -> None:
-        if not channel.proxies:
-            raise ChannelError(f'Channel "{channel.name}" has no proxy. Declare one with .proxy() to bridge it.')
-        self.channel = channel.name
-        self.sends = any(proxy.direction != "inbound" for proxy in channel.proxies)
-        receives = any(proxy.direction != "outbound" for proxy in channel.proxies)
-        if inbound_events is None:
-            inbound_events = channel.event_types if receives else ()
-        self.triggers = {spec.name: routes.outside(spec, MAIN) for spec in map(own_spec, trigger_events)}
-        self.inbound = {
-            spec.name: routes.outside(spec, channel if receives else routes.first_accepting(spec.name))
-            for spec in map(own_spec, inbound_events)
-        }
-        for name, route in self.triggers.items():
-            if not route.durable:
-                raise ArgumentError(f'"{name}" is transient, so a run that it starts could not be resumed.')
-        self.window = checks.amount("reconnect_window", reconnect_window, zero=True)
-        self.max_runs = checks.count("max_runs", max_runs)
-        self.max_runs_per_user = checks.count("max_runs_per_user", max_runs_per_user)
-        self.start_names = set(self.triggers if checks.instance("show_start_events", show_start_events, bool) else ())
-        Limits().override(
-            limits, beside="trigger_events, inbound_events, reconnect_window, max_runs, max_runs_per_user"
-        )
-        self.limits = limits
-
-
-@attrs.frozen
-class _ReconnectWindow:
-    """The owner of the timer that runs while a run has no client."""
-
-    nursery: trio.Nursery
-    on_idle_timeout: Callable[[], None]
-
-    def spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None:
-        self.nursery.start_soon(function, name=name)
 
 
 class Bridge:
@@ -201,7 +76,7 @@ class Bridge:
         if len(self._plan.triggers) == 1:
             (route,) = self._plan.triggers.values()
             return parse_listing_issues(route.codec, data, self._env.max_event_bytes)
-        return self._decode(data, self._plan.triggers)[0]
+        return decode_event(data, self._plan.triggers, self._env.max_event_bytes)[0]
 
     @asynccontextmanager
     async def start(
@@ -232,7 +107,7 @@ class Bridge:
             raise
         run = handle_of(self._services, live)
         reader = PacingReader(self._env.pacing_clock, self._plan.channel, STALL_SECONDS)
-        self._time_clients(live)
+        time_clients(self._starter, live, self._plan.window)
         live.start_in(self._starter.nursery, partial(self._runs.release, user))
         async with Follower(locator_of(run), self._plan.channel, None, is_client=True) as follower:
             follower.begin_with(reader, live.readers.including(reader, is_client=True))
@@ -334,13 +209,6 @@ class Bridge:
             async with follow_context(self._services, log, after) as feed:
                 yield feed
 
-    def cancel_queued(self, run_id: str, reason: str, *, context_id: str, principal: Principal | None = None) -> bool:
-        """Cancel a run that is waiting for its turn in this plane, and return whether there was one."""
-        waiting = self._services.table.find_waiting(StoreKey.of(context_id, principal), run_id)
-        if waiting is not None:
-            waiting.cancel(checks.encodable(reason))
-        return waiting is not None
-
     async def cancel(self, run: Run, reason: str) -> None:
         """`Run.cancel`, but it returns once a SQL store has it, or else the run's plane. It raises if neither does."""
         await cancel_and_confirm(run, checks.encodable(reason))
@@ -348,10 +216,12 @@ class Bridge:
     async def cancel_by_id(
         self, run_id: str, reason: str, *, context_id: str, principal: Principal | None = None
     ) -> None:
-        """`cancel`, by the run's ids. On a SQL store it also reaches a run that is queued in any plane."""
+        """`cancel`, by the run's ids. It also reaches a run that is queued here, or on a SQL store in any plane."""
         await trio.lowlevel.checkpoint()
         key, run_id = StoreKey.of(context_id, principal), checks.identifier("run_id", run_id)
-        if not self.cancel_queued(run_id, reason, context_id=context_id, principal=principal):
+        if (waiting := self._services.table.find_waiting(key, run_id)) is not None:
+            waiting.cancel(checks.encodable(reason))
+        else:
             where = Locator(self._services, key, run_id, known_here(self._services.table, key, run_id))
             await where.cancel(checks.encodable(reason))
 
@@ -360,13 +230,13 @@ class Bridge:
 
         It goes on the channel if that has an inbound proxy, and otherwise where `Run.reply` would put it.
         """
-        payload, route, correlation_id = self._decode(data, self._plan.inbound)
+        payload, route, correlation_id = decode_event(data, self._plan.inbound, self._env.max_event_bytes)
         if correlation_id is not None:
             try:
                 checks.identifier("correlationId", correlation_id)
             except ArgumentError:
-                raise _invalid("$.correlationId", "Expected the correlationId of the request") from None
-        with _issues_under_payload():
+                raise invalid("$.correlationId", "Expected the correlationId of the request") from None
+        with issues_under_payload():
             await run.publish(payload, channel=route.channels, correlation_id=correlation_id)
 
     async def questions(
@@ -389,49 +259,16 @@ class Bridge:
         """
         desk = self._services.questions
         wanted = desk.filter_for_client(principal, context_id)
-        data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
-        message = parse_listing_issues(_ANSWER, data, self._env.max_event_bytes)
-        try:
-            checks.identifier("id", message.id)
-        except ArgumentError:
-            raise UnknownQuestionError("No question has such an id. Take it from the list of questions.") from None
-        question = await desk.find(message.id, wanted, even_if_closed=key is not None)
-        with _issues_under_payload():
-            await desk.answer_found(question, _payload_of(data, message.payload), message.name, principal, key)
+        id, name, payload = decode_answer(data, self._env.max_event_bytes)
+        question = await desk.find(id, wanted, even_if_closed=key is not None)
+        with issues_under_payload():
+            await desk.answer_found(question, payload, name, principal, key)
 
     def _history_of(self, context_id: str, principal: Principal | None) -> ChannelHistory:
         self._check_sends()
         return ChannelHistory(
             self._env.store, StoreKey.of(context_id, principal), self._plan.channel, self._plan.start_names
         )
-
-    def _decode(self, data: object, allowed: dict[str, Route]) -> tuple[Any, Route, str | None]:
-        data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
-        message = _INBOUND.parse(data, self._env.max_event_bytes)
-        if not isinstance(message.name, str) or (route := allowed.get(message.name)) is None:
-            names = listed(each.spec for each in allowed.values()) or "none, since no event may come in"
-            raise _invalid("$.name", f"Expected one of: {names}", "undeclared")
-        with _issues_under_payload():
-            return parse_listing_issues(route.codec, _payload_of(data, message.payload)), route, message.correlation_id
-
-    def _time_clients(self, live: LiveRun) -> None:
-        """Cancel the run once it has had no client for the reconnect window, here or through the store."""
-        lookout, window, ref = self._services.lookout, self._plan.window, self._services.table.ref(live)
-        token = live.spec.token
-
-        async def abort_unless_read_elsewhere() -> None:
-            assert lookout is not None
-            if await lookout.has_client_elsewhere(token, window):
-                await trio.sleep(max(NOTE_SECONDS - window, 0))
-                timer.restart()
-            elif ref.run is not None and not timer.work:
-                ref.run.cancel(ABORT)
-
-        on_timeout: Callable[[], None] = partial(live.cancel, ABORT)
-        if lookout is not None:
-            on_timeout = partial(lookout.start_soon, abort_unless_read_elsewhere, "m4trix reconnect window")
-        timer = IdleTimer(window, self._env.clock, _ReconnectWindow(self._starter.nursery, on_timeout))
-        live.readers.time_clients(timer)
 
     def _check_sends(self) -> None:
         if not self._plan.sends:
