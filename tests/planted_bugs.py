@@ -146,8 +146,8 @@ BUGS = {
     "an overflowed mailbox holds one too many": (
         RUNS,
         "runtime/run/mailbox.py",
-        "return self.queued >= ",
-        "return self.queued > ",
+        "or self.queued) >= ",
+        "or self.queued - 1) >= ",
     ),
     "the newest transient event gives way": (
         RUNS,
@@ -155,7 +155,7 @@ BUGS = {
         "self._droppable_overflow.popleft()",
         "self._droppable_overflow.pop()",
     ),
-    "a publish jumps the line": (RUNS, "runtime/run/backpressure.py", "return is_alone or", "return True or"),
+    "a publish jumps the line": (RUNS, "runtime/run/backpressure.py", "return self.length == 1 or", "return True or"),
     "an awaited reply waits for room": (RUNS, "runtime/run/backpressure.py", "self._replies.awaits(envelope)", "False"),
     "a request is its own reply": (
         RUNS,
@@ -380,8 +380,8 @@ BUGS = {
     "send: a newcomer jumps the line": (
         RUNS,
         "runtime/run/backpressure.py",
-        "math.inf if ticket is None else",
-        "-1 if ticket is None else",
+        "_is_behind_another(route, math.inf)",
+        "_is_behind_another(route, -1)",
     ),
     "send: a cycle that closes later is missed": (
         RUNS,

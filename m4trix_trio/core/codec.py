@@ -160,14 +160,15 @@ class Codec:
 
     def encode(self, value: object, max_bytes: float) -> Draft:
         """Validate and copy a value."""
+        write, decode = self._write, self._decode  # CPython 3.11 is slow to call an attribute that is no method
         try:
-            data = self._write(value)
+            data = write(value)
         except Exception as error:
             raise self._refusal(find_unencodable(value, error, to_json)) from None
         if len(data) > max_bytes or self._may_nest:
             self._check_extent(data, max_bytes)
         try:
-            snapshot = self._decode(data)
+            snapshot = decode(data)
             if self._comparable and snapshot == value:
                 return snapshot, data, self._copier
             comparison = Comparison(

@@ -7,7 +7,15 @@ from types import TracebackType
 from typing import Any
 
 import trio
-from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import (
+    Abort,
+    Task,
+    cancel_shielded_checkpoint,
+    checkpoint,
+    current_task,
+    reschedule,
+    wait_task_rescheduled,
+)
 
 TURN_EVENTS = 64
 TURN_SECONDS = 0.001
@@ -89,12 +97,12 @@ class Pacer:
         return True
 
     async def pause(self) -> None:
-        await trio.lowlevel.checkpoint()
+        await checkpoint()
         self.restart()
 
     async def pause_shielded(self) -> None:
         """For a caller whose work is done, and must not look cancelled."""
-        await trio.lowlevel.cancel_shielded_checkpoint()
+        await cancel_shielded_checkpoint()
         self.restart()
 
 

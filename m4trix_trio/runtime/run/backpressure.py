@@ -92,8 +92,9 @@ class Line:
         for binding in route.listeners:
             if (mailbox := self._mailboxes.get(binding)) is not None and mailbox.is_full():
                 return False
-        is_alone = self.length == (ticket is not None)
-        return is_alone or not self._is_behind_another(route, math.inf if ticket is None else ticket.number)
+        if ticket is None:
+            return not self.length or not self._is_behind_another(route, math.inf)
+        return self.length == 1 or not self._is_behind_another(route, ticket.number)
 
     def may_pass(self, route: Route, draft: Draft, stamp: Meta) -> bool:
         """Whether an event needs no room: an awaited reply passes the bound, and a terminal event enters no mailbox."""

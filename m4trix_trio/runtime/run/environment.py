@@ -1,8 +1,8 @@
 """What a run is given, and never changes: a `RunEnvironment` by its plane, and a `RunSpec` by its caller."""
 
 import math
-import threading
 from collections.abc import Callable, Collection, Mapping
+from threading import get_ident
 from typing import Any, Protocol
 
 import msgspec
@@ -116,7 +116,7 @@ class RunEnvironment(msgspec.Struct, frozen=True, kw_only=True, eq=False):
         return route, route.codec.encode(payload, math.inf)
 
     def check_thread(self, method: str) -> None:
-        if threading.get_ident() != self.thread:
+        if get_ident() != self.thread:
             remedy = "Call it through trio.from_thread, or under aio.call through aio.call_trio."
             raise InvocationError(f"{method} was called outside the plane's thread. {remedy}")
 

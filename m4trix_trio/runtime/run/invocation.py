@@ -45,9 +45,9 @@ from .waiting import Work
 
 
 class InvocationHost:
-    __slots__ = ("_children", "_has_raised", "_hooks", "_ignored_emit", "_invalid_emit", "_logic", "_parts", "_scope",
-                 "_stamp", "_task", "_trigger", "active", "agent", "binding", "closed", "is_spared", "max_event_bytes",
-                 "memo", "outlets", "thread")  # fmt: skip
+    __slots__ = ("_children", "_has_raised", "_hooks", "_ignored_emit", "_invalid_emit", "_logic", "_needs_cleanup",
+                 "_own_types", "_parts", "_scope", "_stamp", "_task", "_trigger", "active", "agent", "binding",
+                 "closed", "is_spared", "max_event_bytes", "memo", "outlets", "thread")  # fmt: skip
 
     _trigger: Envelope[Any]
     _task: Task
@@ -75,6 +75,9 @@ class InvocationHost:
         #: That of the invocation in progress, once something has needed it.
         self._scope: Scope | None = None
         self._has_raised = False
+        #: False for as long as it has had no hooks, no scope and no invalid emit, as is so for most agents.
+        self._needs_cleanup = hooks is not None
+        self._own_types = self.agent.trigger_types
         # Tracing, recovery and a cap each wrap the agent's function, so an agent with none of them pays nothing.
         logic = self.agent.logic if parts.trace is None else self._traced
         logic = logic if hooks is None else hooks.wrap(logic)
@@ -86,12 +89,14 @@ class InvocationHost:
         self._task = task
 
     def invoke(self, envelope: Envelope[Any]) -> Awaitable[object]:
-        self._trigger, self._stamp, own = envelope, None, self.agent.trigger_types
+        self._trigger = envelope
+        self._stamp = None
         # The agent gets a copy that it may change (G19), of its own class even if the sender used another.
-        if envelope.copier is not None or (type(envelope.payload) not in own and own):
+        if envelope.copier is not None or (type(envelope.payload) not in self._own_types and self._own_types):
             envelope = envelope.copy(self.agent.listens_to.get(envelope.name))
+        logic = self._logic
         self.active = context = Context(envelope, envelope.payload, self)
-        return self._logic(context)
+        return logic(context)
 
     def handle_error(self, error: BaseException) -> None:
         """An `Exception` is the agent's failure (G17). Anything else, such as a cancellation, is raised again."""
@@ -108,8 +113,10 @@ class InvocationHost:
             del error  # its traceback has this frame, and that cycle would keep an unloaded run in memory
 
     def end_invocation(self) -> None:
-        if self._scope is not None or self._hooks is not None:
-            self._close_scope()
+        if not self._needs_cleanup:
+            self.active = None
+            return
+        self._close_scope()
         self.active = None
         if self._invalid_emit is not None:
             self._report(self._invalid_emit)
@@ -184,7 +191,7 @@ class InvocationHost:
             return self._send_when_room(route, draft, stamp)
         if self._hooks is None or not self._emit_as_effect(route, draft, stamp, True):
             parts.admit(route, draft, stamp, self.binding, True)
-        return parts.env.pacer.pause_shielded() if parts.env.pacer.due() else None  # G10
+        return pacer.pause_shielded() if (pacer := parts.env.pacer).due() else None  # G10
 
     async def _send_when_room(self, route: Route, draft: Draft, stamp: Meta) -> None:
         """The line admits it in whichever task made the room, so a send that is an effect is told apart beforehand."""
@@ -316,6 +323,7 @@ class InvocationHost:
         if self._scope is None:
             log = None if self._hooks is None else self._hooks.new_effect_log(self.diverge)
             self._scope = Scope(invocation_key(self._trigger, self.agent.id), self._task, log)
+            self._needs_cleanup = True
         return self._scope
 
     def check_may_work(self) -> None:
@@ -328,7 +336,7 @@ class InvocationHost:
         if not self._parts.env.continues_after_errors:
             self._parts.end(endings.invalid_emit(error), None)
         elif self._invalid_emit is None:
-            self._invalid_emit = error
+            self._invalid_emit, self._needs_cleanup = error, True
 
     def emit_at_end(self, route: Route, draft: Draft) -> None:
         state = self._parts.state

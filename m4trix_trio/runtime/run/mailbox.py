@@ -24,9 +24,11 @@ from contextlib import suppress
 from typing import Any
 
 import trio
+from trio.lowlevel import cancel_shielded_checkpoint
 
 from ...core.envelope import Envelope
 from ...core.scheduling import Alarm
+from ...observe.observer import RunTrace
 from .invocation import InvocationHost
 from .parts import RunParts
 from .waiting import Work
@@ -61,19 +63,18 @@ class Mailbox:
 
     @property
     def queued(self) -> int:
-        return self._in_channel or len(self._overflow) + len(self._droppable_overflow)
+        if self._overflow or self._droppable_overflow:
+            return len(self._overflow) + len(self._droppable_overflow)
+        return self._in_channel
 
     def is_full(self) -> bool:
-        if self._overflow or self._droppable_overflow:
-            return self.queued >= self._parts.env.capacity
-        return self._in_channel >= self._parts.env.capacity
+        return self.current is not None and (self._in_channel or self.queued) >= self._parts.env.capacity
 
     def put(self, envelope: Envelope[Any], droppable: bool = False) -> None:
-        parts = self._parts
         if self._overflow and not droppable:
             self._overflow.append(envelope)
         elif self.current is None:
-            self.current = envelope
+            self.current, parts = envelope, self._parts
             parts.idle.begin_work()
             if self._is_receiving and self._sender is not None:
                 self._is_receiving = False
@@ -87,12 +88,10 @@ class Mailbox:
                 (self._sender or self._open_channel()).send_nowait((envelope, droppable))
                 self._in_channel += 1
             except trio.WouldBlock:
-                waiting = [self._receiver.receive_nowait() for _ in range(self._in_channel)]
-                self._in_channel, self._overflow, self._droppable_overflow = 0, deque(), deque()
-                for each in *waiting, (envelope, droppable):
-                    self._put_in_overflow(*each)
-        if parts.trace is not None:
-            parts.trace.measure("m4trix.mailbox.depth", self.queued, agent=self.host.agent.id)
+                self._move_to_overflow(envelope, droppable)
+
+    def report_depth(self, trace: RunTrace) -> None:
+        trace.measure("m4trix.mailbox.depth", self.queued, agent=self.host.agent.id)
 
     def wake(self) -> None:
         """The current event is stored."""
@@ -140,34 +139,34 @@ class Mailbox:
                 finally:
                     host.end_invocation()
                 if self._droppable_overflow:
-                    envelope = self._take_older_overflow()
+                    self.current = self._take_older_overflow()
                 elif self._overflow:
-                    envelope = self._overflow.popleft()
+                    self.current = self._overflow.popleft()
                 elif self._in_channel:
                     self._in_channel -= 1
-                    envelope = self._receiver.receive_nowait()[0]
+                    self.current = self._receiver.receive_nowait()[0]
+                elif host.closed:
+                    break
                 else:
-                    envelope = None
-                self.current = envelope
-                if envelope is not None:
-                    if line.length:
-                        line.admit_waiters()
-                    if pacer.due():  # G10
-                        await pacer.pause()
-                elif not host.closed:
+                    self.current = None
                     self._parts.idle.end_work()
                     if self._sender is None and self._alarm is None:
                         self._alarm = Alarm()
                         break
                     # A busy agent often gets more within two turns, and yielding costs a third of sleeping.
                     if writer is None or self._sender is not None:
-                        await trio.lowlevel.cancel_shielded_checkpoint()
+                        await cancel_shielded_checkpoint()
                         if self.current is None:
-                            await trio.lowlevel.cancel_shielded_checkpoint()
+                            await cancel_shielded_checkpoint()
                     if self.current is None and not host.closed:
                         await self._sleep()
                     if self._sender is not None:  # without a channel, it has no queue to pace
                         pacer.restart()
+                    continue
+                if line.length:
+                    line.admit_waiters()
+                if pacer.due():  # G10
+                    await pacer.pause()
         self._has_task = False
         if self._scope.cancelled_caught and host.is_spared:
             host.log(f'agent "{host.agent.id}" completed the run, and was cut off after end_grace')
@@ -187,6 +186,12 @@ class Mailbox:
     def _open_channel(self) -> trio.MemorySendChannel[tuple[Envelope[Any], bool]]:
         self._sender, self._receiver = trio.open_memory_channel(self._parts.env.capacity)
         return self._sender
+
+    def _move_to_overflow(self, envelope: Envelope[Any], droppable: bool) -> None:
+        waiting = [self._receiver.receive_nowait() for _ in range(self._in_channel)]
+        self._in_channel, self._overflow, self._droppable_overflow = 0, deque(), deque()
+        for each in *waiting, (envelope, droppable):
+            self._put_in_overflow(*each)
 
     def _put_in_overflow(self, envelope: Envelope[Any], droppable: bool) -> None:
         (self._droppable_overflow if droppable else self._overflow).append(envelope)

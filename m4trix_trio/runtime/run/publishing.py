@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import trio
+from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
 from ...agents.host import Expectation
 from ...core.codec import Draft
@@ -25,7 +26,7 @@ def admit_from_outside(run: RunParts, route: Route, draft: Draft, stamp: Meta) -
 
 async def publish(run: RunParts, route: Route, draft: Draft, correlation_id: str | None) -> None:
     """Return once the event is stored. Cancelled while it waits for room, it has published nothing."""
-    await trio.lowlevel.checkpoint_if_cancelled()
+    await checkpoint_if_cancelled()
     if run.state.phase is Phase.WAITING:
         await run.awake()
     stamp = run.spec.stamp(correlation_id)
@@ -33,14 +34,14 @@ async def publish(run: RunParts, route: Route, draft: Draft, correlation_id: str
         seq = await _wait_for_room(run, route, draft, stamp)
     else:
         seq = admit_from_outside(run, route, draft, stamp)
-        await trio.lowlevel.cancel_shielded_checkpoint()
+        await cancel_shielded_checkpoint()
     if run.writer is not None and not await run.writer.wait(seq) and not await _has_left_with(run, seq):
         raise run.state.stopped_error(run.spec.id) from run.state.error
 
 
 async def request(run: RunParts, route: Route, draft: Draft, expectation: Expectation) -> Envelope[Any]:
     with run.replies.new_request(route, expectation, None) as pending, trio.move_on_at(pending.deadline):
-        await trio.lowlevel.checkpoint_if_cancelled()
+        await checkpoint_if_cancelled()
         await run.awake()
         stamp = run.spec.stamp(pending.id)
         if route.durable and not run.line.has_room(route) and not run.line.may_pass(route, draft, stamp):
@@ -53,7 +54,7 @@ async def request(run: RunParts, route: Route, draft: Draft, expectation: Expect
 
 async def refuse(error: Exception) -> Any:
     """What `publish` and `request` come to once the run has finished."""
-    await trio.lowlevel.checkpoint_if_cancelled()
+    await checkpoint_if_cancelled()
     raise error
 
 

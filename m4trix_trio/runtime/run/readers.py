@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any, Protocol, Self, TypeVar
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from ...agents.host import Predicate
 from ...core.envelope import Envelope, StoredEvent
@@ -76,7 +76,7 @@ class Reader:
             await checkpoint_if_cancelled()
         else:
             if buffer or not self._open:
-                await trio.lowlevel.checkpoint()
+                await checkpoint()
             while not buffer:
                 if not self._open:
                     self._stop()

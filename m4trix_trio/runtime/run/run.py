@@ -221,11 +221,11 @@ class LiveRun:
             raise ending.error  # type: ignore[misc]
         payload, data, copier = draft
         envelope = Envelope(name, payload, data, copier, stamp, seq, now := time())
-        if self.writer is not None:
-            self.writer.submit(route, envelope)  # which calls `_on_stored` later
+        if (append_now := self._append_now) is None:
+            self.writer.submit(route, envelope)  # type: ignore[union-attr]  # which calls `_on_stored` later
         else:
             if route.durable:
-                self._append_now(StoredEvent(name, data, route.channels, stamp, seq, now))  # type: ignore[misc]
+                append_now(StoredEvent(name, data, route.channels, stamp, seq, now))
             if self.readers.audience is not None or self.env.subscribers.wanted:
                 self._deliver_to_readers(route, envelope)
         if stamp.correlation_id is not None:
@@ -235,9 +235,12 @@ class LiveRun:
         if route.terminals and (terminal := state.check_terminal(envelope, route.terminals)):
             self.end(terminal, by)
             return seq
-        droppable = not (route.durable or was_sent)
+        mailboxes, droppable = self._mailboxes, not (route.durable or was_sent)
         for binding in route.listeners:
-            (self._mailboxes.get(binding) or self._open_mailbox(binding)).put(envelope, droppable)
+            (mailboxes.get(binding) or self._open_mailbox(binding)).put(envelope, droppable)
+        if self.trace is not None:
+            for binding in route.listeners:
+                mailboxes[binding].report_depth(self.trace)
         if self.env.waits.senders:  # a fuller mailbox, or a request that has travelled on, may close a cycle
             self.line.admit_waiters()
             if request := self.replies.requests.get(stamp.correlation_id):
