@@ -195,7 +195,7 @@ class StoredEvent(msgspec.Struct, frozen=True, gc=False, eq=False):
 
     def to_json(self) -> bytes:
         """Return `{"name", "meta", "payload", "channels"}` as one line of UTF-8."""
-        return to_json(_Wire(self.name, self.meta, msgspec.Raw(self.data), self.channels))
+        return to_json(_Wire(self.name, _meta(self), msgspec.Raw(self.data), self.channels))
 
     def to_wire(self) -> bytes:
         """Return the very bytes that its envelope's `to_json` gave."""

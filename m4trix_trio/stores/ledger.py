@@ -5,7 +5,7 @@ writes has a lease. A claim is known by its run's token, with which the ids of t
 agent started forms a family with all its descendants, named by its own token. A family has one owner, and moves whole.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -160,9 +160,9 @@ class Ledger(QuestionStore, Protocol):
     def report_changes(self, listener: Wakeup) -> None:
         """Set the listener after each write, if the store can know of all. It may then ask for rarer polls."""
 
-    async def append(
+    def append(
         self, key: StoreKey, events: Sequence[StoredEvent], entry: Entry, expected_head: str | AnyHead | None = ANY
-    ) -> str:
+    ) -> Awaitable[str]:
         """Write the events, if any, and the entry in one transaction, as `Store.append` would.
 
         Raises `ClaimLostError` if the claim is stale, and `CancelledInStoreError`.

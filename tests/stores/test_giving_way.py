@@ -7,10 +7,10 @@ import trio
 import trio.testing
 
 from m4trix_trio.stores import StoreKey, open_sqlite_store
-from m4trix_trio.stores.sql import threads
+from m4trix_trio.stores.sql import threads, write_queue
 from m4trix_trio.testing.contract import new_event
 
-BULK = threads.SHORT_EVENTS + 1
+BULK = write_queue.SHORT_EVENTS + 1
 
 
 @pytest.mark.parametrize(

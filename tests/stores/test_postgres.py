@@ -59,7 +59,7 @@ async def test_ready_writes_share_a_commit_that_is_flushed_whatever_the_database
             for _ in range(50):
                 nursery.start_soon(store.append, KEY, [new_event()])
         assert await store._threads.write(lambda db: db.execute("SHOW synchronous_commit")) == [("on",)]
-    assert sql(dsn, "SELECT count(*), count(DISTINCT xmin::text) <= 2 FROM m4trix.events") == [(50, True)]
+    assert sql(dsn, "SELECT count(*), count(DISTINCT xmin::text) <= 4 FROM m4trix.events") == [(50, True)]
 
 
 async def test_a_session_is_fenced_by_another_server(dsn):

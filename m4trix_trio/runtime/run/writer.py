@@ -32,8 +32,8 @@ T = TypeVar("T")
 
 #: The pause before each attempt at a write.
 PAUSES = (0.0, 0.010, 0.020)
-#: Other runs share the commit, and wait for all of it.
-MAX_BATCH_EVENTS = 256
+#: On SQLite, other runs wait for all of a commit.
+MAX_BATCH_EVENTS = 128
 #: An agent gets from a question to its wait, or from waking to its answer, in this many turns of the scheduler.
 LINGER_TURNS = 6
 #: Answers of the store, which another attempt would not change.

@@ -1,7 +1,7 @@
 """The ledger in SQL tables. Leases are by the database's clock, so the clocks of the servers need not agree."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from typing import Any
 
 from ...core.batches import Batched
@@ -59,11 +59,10 @@ class SqlLedger:
     def report_changes(self, listener: Wakeup) -> None:
         """The writes of other processes are found only by polling."""
 
-    async def append(
+    def append(
         self, key: StoreKey, events: Sequence[StoredEvent], entry: Entry, expected_head: str | AnyHead | None = ANY
-    ) -> str:
-        cursor: str = await self._threads.write(Append(key, events, expected_head, entry.opening is not None, entry))
-        return cursor
+    ) -> Awaitable[str]:
+        return self._threads.write(Append(key, events, expected_head, entry.opening is not None, entry))
 
     # The line, and cancelling
 

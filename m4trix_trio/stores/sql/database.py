@@ -83,8 +83,8 @@ def with_values(columns: str, count: int, statement: str) -> str:
 class Database(Protocol):
     """Blocking access, from worker threads. Every failure is a `StoreError`."""
 
-    #: Whether a transaction can get past another that is waiting.
-    writes_in_parallel: bool
+    #: How many commits a store may have under way. With more than one, a transaction can get past one that waits.
+    commits_at_once: int
     is_read_only: bool
 
     def reading(self, wanted: StillWanted) -> AbstractContextManager[Connection]: ...

@@ -261,7 +261,7 @@ def _given(columns: str, rows: Sequence[Sequence[object]], statement: str) -> tu
 
 
 class Postgres:
-    writes_in_parallel = True
+    commits_at_once = 2
 
     def __init__(self, dsn: str, schema: str, read_only: bool) -> None:
         self._parameters = {**_DEFAULTS, **_parsed(dsn), "client_encoding": "UTF8"}

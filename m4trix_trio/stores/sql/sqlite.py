@@ -34,6 +34,8 @@ OLDEST_SQLITE = (3, 35)
 BUSY_SECONDS = 30
 #: Each run writes to pages of its own in five indexes, and the default cache holds those of a few hundred runs.
 WRITER_CACHE_KIB = 32 * 1024
+#: The commit that fills the log this far copies it into the file, while other writes wait. The default is 1,000.
+CHECKPOINT_PAGES = 250
 _JITTER = random.Random()
 
 
@@ -62,7 +64,7 @@ class _Connection(Connection):
 
 
 class SqliteFile:
-    writes_in_parallel = False
+    commits_at_once = 1
 
     def __init__(self, path: Path, read_only: bool) -> None:
         if sqlite3.sqlite_version_info < OLDEST_SQLITE:
@@ -185,6 +187,7 @@ class SqliteFile:
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA secure_delete = ON")
         db.execute(f"PRAGMA cache_size = -{WRITER_CACHE_KIB}")
+        db.execute(f"PRAGMA wal_autocheckpoint = {CHECKPOINT_PAGES}")
         if not version:
             with suppress(PermissionError):  # another user's file stays as they made it
                 self._path.chmod(0o600)

@@ -45,6 +45,14 @@ class Append(msgspec.Struct, gc=False):
         return self.events[0].stamp.run_id if self.entry is None else self.entry.run_id
 
     @property
+    def locks(self) -> tuple[object, ...]:
+        """Its context, and the token of each claim that it changes or checks."""
+        if (entry := self.entry) is None:
+            return (self.key,)
+        parent = entry.opening and entry.opening.parent
+        return (self.key, entry.claim[0], parent[0]) if parent else (self.key, entry.claim[0])
+
+    @property
     def on_busy(self) -> str:
         return "parallel" if self.entry is None or self.entry.opening is None else self.entry.opening.on_busy
 
@@ -80,7 +88,7 @@ def _append_part(db: Connection, appends: Sequence[Append]) -> Callable[[], list
             results[index] = result
     accepted = [append for index, append in enumerate(appends) if index not in results]
     _shrink(db, [appends[index] for index in results])
-    _insert_events(db, accepted)
+    _insert_events(db, accepted, _growth(accepted) if results else growth)
     opened = _write_claims(db, accepted)
     _write_rows(db, accepted)
     write_waits_and_effects(db, [append.entry for append in accepted if append.entry])
@@ -144,7 +152,8 @@ def _suspects(db: Connection, appends: Sequence[Append], growth: dict[StoreKey, 
         if entry and (claim := entry.opening.parent if entry.opening else entry.claim):
             claims.append((index, *claim, int(entry.unless_cancelled)))
         # A run repeats a batch only whole.
-        events += [(index, *key, event.event_id) for event in (append.events[-1:] if entry else append.events)]
+        for event in append.events[-1:] if entry else append.events:
+            events.append((index, *key, event.event_id))
         if append.new_run:
             new_runs.append((index, *key, append.run_id, int(append.on_busy == "reject")))
         if (head := append.expected_head) is not ANY:
@@ -232,22 +241,24 @@ def _shrink(db: Connection, refused: Sequence[Append]) -> None:
     )
 
 
-def _insert_events(db: Connection, appends: Sequence[Append]) -> None:
+def _insert_events(db: Connection, appends: Sequence[Append], growth: dict[StoreKey, int]) -> None:
     """Each context's size counts these events already, so their positions are counted back from it."""
-    left, rows, size = _growth(appends), list[tuple[object, ...]](), 0
+    left, rows, size = dict(growth), list[tuple[object, ...]](), 0
     statement = (
         "INSERT INTO events (context, position, event_id, run_id, name, body)"
         f" SELECT contexts.id, contexts.size - back, given.id, run_id, event_name, body FROM {_CONTEXTS}"
     )
     columns = "namespace, name, back, id, run_id, event_name, body"
     for append in appends:
+        (namespace, name), back = append.key, left.get(append.key, 0)
         for event in append.events:
             body = event.to_json()
-            rows.append((*append.key, left[append.key], event.event_id, event.stamp.run_id, event.name, body))
-            left[append.key] -= 1
+            rows.append((namespace, name, back, event.event_id, event.stamp.run_id, event.name, body))
+            back -= 1
             if (size := size + len(body)) > _BYTES_AT_ONCE:
                 db.with_rows(columns, rows, statement)
                 rows, size = [], 0
+        left[append.key] = back
     db.with_rows(columns, rows, statement)
 
 
