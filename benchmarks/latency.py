@@ -13,23 +13,38 @@ import time
 from collections.abc import Sequence
 from tempfile import TemporaryDirectory
 
+import psycopg
 import trio
 
 from cases import plane_on
 from harness import TEXT
 from m4trix_trio import Context, Plane, agent
 from ours import Begin, Done, Ping, Pong, Token, network_of
+from servers import Postgres
 
 STORES = "memory", "sqlite", "postgres"
 P99_GOAL_MS = 5
 IMPORT_GOAL = 1.5
 FLOOD_EVENTS = 20_000
+#: Of 16 MiB each, which is more than a flood here writes.
+LOG_FILES = 24
 #: How many events the flooding agent emits without awaiting.
 LOADS = {
     "idle": 0,
     "beside a flood, 100 emits at a time": 100,
     f"beside a flood, {FLOOD_EVENTS:,} at a time": FLOOD_EVENTS,
 }
+
+
+class UsedPostgres(Postgres):
+    """It has log files to reuse, as any server in use has. A new one holds up commits while it makes each."""
+
+    def start(self) -> None:
+        super().start()
+        with psycopg.connect(self.url, autocommit=True) as db:
+            for _ in range(LOG_FILES):
+                db.execute("SELECT pg_logical_emit_message(true, '', ''), pg_switch_wal()")
+            db.execute("CHECKPOINT")
 
 
 async def milliseconds(store: str, burst: int, samples: int) -> list[float]:
@@ -63,7 +78,8 @@ async def milliseconds(store: str, burst: int, samples: int) -> list[float]:
         while burst:
             assert (await plane.execute(Begin(0, TEXT, True))).result(Done)
 
-    async with plane_on(store, network_of(prober, probed, flooder, flooded)) as plane, trio.open_nursery() as nursery:
+    network = network_of(prober, probed, flooder, flooded)
+    async with plane_on(store, network, server=UsedPostgres) as plane, trio.open_nursery() as nursery:
         nursery.start_soon(flood, plane)
         await plane.execute(Token(0, TEXT, True))
         nursery.cancel_scope.cancel()

@@ -23,9 +23,7 @@ async def add_one(message: Msg) -> Msg:
     return Msg(message.i + 1, TEXT, True)
 
 
-async def sqlite_steps(n: int, meter: Meter) -> None:
-    """One run takes n steps. Each result is committed, with synchronous=FULL, before the next step begins."""
-
+def steps(n: int) -> AgentNetwork:
     @agent
     async def stepper(ctx: Context[Begin, Done]) -> None:
         message = Msg(0, TEXT, True)
@@ -33,10 +31,15 @@ async def sqlite_steps(n: int, meter: Meter) -> None:
             message = await ctx.step("add one", add_one, message)
         ctx.emit(Done(message.i, TEXT, True))
 
+    return network_of(stepper, name="steps")
+
+
+async def sqlite_steps(n: int, meter: Meter) -> None:
+    """One run takes n steps. Each result is committed, with synchronous=FULL, before the next step begins."""
     with TemporaryDirectory() as folder:
         async with (
             open_sqlite_store(Path(folder, "runs.db")) as store,
-            network_of(stepper, name="steps").run(store=store, recover=True) as plane,
+            steps(n).run(store=store, recover=True) as plane,
         ):
             with meter.time(n):
                 assert (await plane.execute(Begin(0, TEXT, True))).result(Done).i == n

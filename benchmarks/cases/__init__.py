@@ -32,12 +32,14 @@ def new_file() -> Iterator[Path]:
 
 
 @asynccontextmanager
-async def plane_on(store: str, network: AgentNetwork, **options: Any) -> AsyncIterator[Plane]:
+async def plane_on(
+    store: str, network: AgentNetwork, server: type[Postgres] = Postgres, **options: Any
+) -> AsyncIterator[Plane]:
     if store == "memory":
         async with network.run(store=MemoryStore(), **options) as plane:
             yield plane
         return
-    with Postgres() if store == "postgres" else new_file() as place:
+    with server() if store == "postgres" else new_file() as place:
         opened = open_postgres_store(place.url) if store == "postgres" else open_sqlite_store(place)
         async with opened as kept, network.run(store=kept, **options) as plane:
             yield plane

@@ -4,8 +4,8 @@ import math
 
 from harness import TEXT, Meter
 from m4trix_trio import Context, agent
-from ours import Begin, Done, Msg, Ping, Pong, chain, network_of, time_runs
-from ours_waiting import add_one, approvals, in_lanes, until_unloaded
+from ours import Begin, Done, Ping, Pong, chain, network_of, time_runs
+from ours_waiting import approvals, in_lanes, steps, until_unloaded
 
 from . import case, plane_on
 from .storage import filler
@@ -13,15 +13,8 @@ from .storage import filler
 
 @case("steps, memory", "step", 500, store="memory")
 @case("steps, sqlite", "step", 100, store="sqlite")
-async def steps(n: int, meter: Meter, store: str) -> None:
-    @agent
-    async def stepper(ctx: Context[Begin, Done]) -> None:
-        message = Msg(0, TEXT, True)
-        for _ in range(n):
-            message = await ctx.step("add one", add_one, message)
-        ctx.emit(Done(message.i, TEXT, True))
-
-    async with plane_on(store, network_of(stepper, name="steps"), recover=store != "memory") as plane:
+async def take_steps(n: int, meter: Meter, store: str) -> None:
+    async with plane_on(store, steps(n), recover=store != "memory") as plane:
         with meter.time(n):
             assert (await plane.execute(Begin(0, TEXT, True))).result(Done).i == n
 
