@@ -173,7 +173,7 @@ BUGS = {
     "a history read does not wait for its emits": (
         RUNS,
         "runtime/run/invocation.py",
-        ", self._wait_until_stored)",
+        ", partial(reading.wait_until_stored, parts))",
         ")",
     ),
     "receivers share a mutable payload": (

@@ -303,15 +303,18 @@ class Locator:
                     raise
             del access  # it may be a run that has left
 
-    async def publish(self, route: Route, draft: Draft, correlation_id: str | None) -> None:
-        """A run that turns out to have left has not stored the event, so it is sent to the run's next owner."""
+    def publish(self, route: Route, draft: Draft, correlation_id: str | None) -> Awaitable[None]:
         if correlation_id is not None and is_question_id(correlation_id):
-            return await self.services.questions.reply(self.key, correlation_id, route.name, draft[1], route.spec)
+            return self.services.questions.reply(self.key, correlation_id, route.name, draft[1], route.spec)
+        run = None if self._here is None else self._here.run
+        if run is not None and run.claim is None:  # it is here, and cannot leave
+            return run.publish(route, draft, correlation_id)
+        return self._publish_where_it_is(route, draft, correlation_id)
+
+    async def _publish_where_it_is(self, route: Route, draft: Draft, correlation_id: str | None) -> None:
+        """A run that turns out to have left has not stored the event, so it is sent to the run's next owner."""
         while True:
-            run = None if self._here is None else self._here.run
             try:
-                if run is not None and run.state.is_open:  # the usual case, without the cost of making a `RunHere`
-                    return await run.publish(route, draft, correlation_id)
                 return await (self.known or await self.find_to_write()).publish(route, draft, correlation_id)
             except RunHandedOverError:
                 if self.lookout_if_open is None:

@@ -12,6 +12,8 @@ synchronous, so a run has one order of events whatever the schedule. The numbers
     publishing    events that come from outside
     mailbox       an agent's queue, and the task that serves it
     invocation    what an agent's `Context` calls
+    asking        an invocation's requests, questions and sleeps
+    reading       its flushes and fold reads
     backpressure  publishers that wait for room in a mailbox
     deadlocks     finding a cycle of agents that wait for each other
     writer, logs  storing events before anyone sees them

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import msgspec
 import trio
@@ -20,7 +19,7 @@ from ...agents.resources import Resources
 from ...agents.scopes import Effect, Scope, invocation_key
 from ...core.codec import Draft, canonical_json, to_json
 from ...core.envelope import Envelope, Meta, StoredEvent
-from ...core.errors import DivergedError, EmitValidationError, ReplyTimeoutError, RunEndedError, RunHandedOverError
+from ...core.errors import DivergedError, EmitValidationError, RunEndedError, RunHandedOverError
 from ...core.events import EventSpec
 from ...core.hosting import explain_asyncio_error
 from ...core.lifecycle import AgentError
@@ -33,13 +32,12 @@ from ...stores import History
 from ...stores.questions import is_childs_question
 from ...wiring.routes import Route
 from ...wiring.setup import Binding
-from . import endings
+from . import asking, endings, reading
 from .calling import ChildCalls, Invoker
 from .children import cap_deadlock, charge_ancestors
 from .deadlocks import AgentNode
 from .hooks import InvocationHooks
 from .parts import RunParts
-from .questions import question_id
 from .state import Phase
 from .waiting import Work
 
@@ -150,7 +148,7 @@ class InvocationHost:
             name, correlation_id = self._trigger.name, self._trigger.stamp.correlation_id
             self.log(f'agent "{agent_id}" failed on "{name}", and the run goes on', error)
             route, draft = parts.env.prepare_lifecycle(AgentError(agent_id, name, endings.public_info(error)))
-            self._parts.admit(route, draft, self._new_stamp(correlation_id), self.binding)
+            self._parts.admit(route, draft, self.new_stamp(correlation_id), self.binding)
 
     async def _with_permit(self, logic: Logic, context: Context[Any, Any, Any]) -> None:
         env = self._parts.env
@@ -178,7 +176,7 @@ class InvocationHost:
 
     def emit(self, route: Route, draft: Draft) -> None:
         if (stamp := self._stamp) is None:
-            stamp = self._stamp = self._new_stamp(self._trigger.stamp.correlation_id, route)
+            stamp = self._stamp = self.new_stamp(self._trigger.stamp.correlation_id, route)
         if self._hooks is None or not self._emit_as_effect(route, draft, stamp, False):
             self._parts.admit(route, draft, stamp, self.binding)
 
@@ -186,7 +184,7 @@ class InvocationHost:
         """Publish if there is room. Return what the caller must await, which is usually nothing."""
         parts = self._parts
         if (stamp := self._stamp) is None:
-            stamp = self._stamp = self._new_stamp(self._trigger.stamp.correlation_id, route)
+            stamp = self._stamp = self.new_stamp(self._trigger.stamp.correlation_id, route)
         if not parts.line.has_room(route) and not parts.line.may_pass(route, draft, stamp):
             return self._send_when_room(route, draft, stamp)
         if self._hooks is None or not self._emit_as_effect(route, draft, stamp, True):
@@ -234,85 +232,17 @@ class InvocationHost:
     # Waiting
 
     def request(self, route: Route, draft: Draft, expectation: Expectation) -> Awaitable[Envelope[Any]]:
-        if self._hooks is None or not route.durable or (scope := self.current_scope()).log is None:
-            return self._request(route, draft, expectation, None, False)
-        return self._request_as_effect(scope, route, draft, expectation)
-
-    async def _request_as_effect(
-        self, scope: Scope, route: Route, draft: Draft, expectation: Expectation
-    ) -> Envelope[Any]:
-        effect = self._waited_effect(scope, "request", route, draft)
-        stored = await effect.stored_outcome()
-        self._check_may_go_on()
-        try:
-            with effect.ending_if_cancelled(ReplyTimeoutError):
-                reply = await self._request(
-                    route, draft, expectation, effect, bool(stored and stored.state == "failed")
-                )
-        except ReplyTimeoutError:
-            if stored is None:
-                effect.end("failed")
-                await effect.in_order()
-            raise
-        if stored is None:
-            effect.end("succeeded")
-            await effect.in_order()
-        return reply
-
-    async def _request(
-        self, route: Route, draft: Draft, expectation: Expectation, effect: Effect | None, has_timed_out: bool
-    ) -> Envelope[Any]:
-        parts = self._parts
-        with parts.replies.new_request(route, expectation, self) as request:
-            if effect is None or effect.past is None or self._hooks is None:
-                stamp = self._new_stamp(request.id, route)
-                if effect is not None:
-                    effect.record(timeout=expectation.timeout, event=parts.state.seq + 1)
-                self._parts.admit(route, draft, stamp, self.binding)
-            else:
-                id, exchange = self._hooks.take_exchange(effect.past.event)
-                request.resume(id, *(exchange[:1], -math.inf) if has_timed_out else (exchange, effect.deadline))
-                parts.env.waits.check(self)
-            try:
-                await request.wait()
-            finally:
-                if parts.state.phase is Phase.WAITING:
-                    parts.rouse()
-        if parts.state.phase is Phase.WAITING:
-            await parts.awake()
-        if self.closed:  # the end came with the reply
-            await trio.lowlevel.checkpoint_if_cancelled()
-        return await request.reply()
+        return asking.request(self._parts, self, self._hooks, route, draft, expectation)
 
     def ask(self, route: Route, draft: Draft, answers: dict[str, EventSpec], of: str | None) -> Question[Any]:
-        questions, context = self._parts.questions(), self.active
-        effect = self._waited_effect(self.current_scope(), "question", route, draft)
-        questions.ask(effect, route, draft, self._new_stamp(id := question_id(effect), route), answers, of)
+        context = self.active
+        assert context is not None
+        return asking.ask(
+            self._parts, self, lambda: context.live_host("ask").current_scope(), route, draft, answers, of
+        )
 
-        async def wait(timeout: float) -> Envelope[Any]:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            assert context is not None
-            return await questions.wait(context.live_host("ask").current_scope(), id, route.name, answers, timeout)
-
-        return Question(id, wait)
-
-    def _waited_effect(self, scope: Scope, kind: Literal["request", "question"], route: Route, draft: Draft) -> Effect:
-        effect = scope.effect(kind, route.name, canonical_json(*draft[:2]))
-        if effect.is_twin:  # a rerun would fail as diverged, so none is risked for the sake of memory
-            self._parts.questions().waiting.pin()
-        return effect
-
-    async def sleep(self, seconds: float) -> None:
-        """In a scope with one task, a sleep is known by its place alone, so its length may be worked out anew."""
-        scope = self.current_scope()
-        effect = await scope.effect_of_task("sleep", "", b"null" if scope.is_sequential else to_json(float(seconds)))
-        if await effect.stored_outcome() is not None:
-            return await trio.lowlevel.checkpoint()
-        effect.record(timeout=seconds)
-        with effect.ending_if_cancelled(), scope.timeouts_paused():
-            await self._parts.questions().waiting.wait(scope.waiting_task, effect.deadline, None)
-        effect.end("succeeded")
-        await effect.in_order()
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        return asking.sleep(self._parts, self.current_scope(), seconds)
 
     # Scopes
 
@@ -342,7 +272,7 @@ class InvocationHost:
         state = self._parts.state
         has_room = state.events < state.limits.max_events
         if state.phase is Phase.ENDING and state.ending is not None and not state.ending.completes and has_room:
-            stamp = self._new_stamp(self._trigger.stamp.correlation_id)
+            stamp = self.new_stamp(self._trigger.stamp.correlation_id)
             self._parts.admit(route, draft, msgspec.structs.replace(stamp, depth=stamp.depth + 1), self.binding)
 
     def ignore_emit(self, event_type: object) -> None:
@@ -350,7 +280,7 @@ class InvocationHost:
         if route is not None and route.durable:
             self._ignored_emit = route.name
 
-    def _new_stamp(self, correlation_id: str | None, emitted: Route | None = None) -> Meta:
+    def new_stamp(self, correlation_id: str | None, emitted: Route | None = None) -> Meta:
         """For an event that the trigger causes. An emit is one hop deeper, and past `max_depth` this raises (G12)."""
         parts, cause = self._parts, self._trigger.stamp
         depth = cause.depth if emitted is None else cause.depth + 1
@@ -361,12 +291,8 @@ class InvocationHost:
 
     # Reading
 
-    async def flush(self) -> None:
-        """An outside publish that waits for room may be the reader's own, and then nobody waits for the reader (G7)."""
-        await self._wait_until_stored()
-        parts, reader, capacity = self._parts, self._parts.readers.pacing, self._parts.env.capacity
-        while reader and parts.state.is_open and reader.is_behind(capacity) and not parts.line.has_outsiders:
-            await reader.wait_until_within(capacity)
+    def flush(self) -> Awaitable[None]:
+        return reading.flush(self._parts)
 
     async def read_fold(self, fold: Fold[Any]) -> tuple[Any, str]:
         if self._hooks is None:
@@ -374,20 +300,13 @@ class InvocationHost:
         return await self._hooks.read_fold(self.current_scope(), fold, partial(self._read_fold_now, fold))
 
     async def _read_fold_now(self, fold: Fold[Any]) -> tuple[Any, str]:
-        spec, cache = self._parts.spec, self._parts.env.folds
-        await self._wait_until_stored()
+        await reading.wait_until_stored(self._parts)
         if self._ignored_emit is not None:
             raise RunEndedError(
                 f'{self.speaker} emitted "{self._ignored_emit}" after the run had ended, so fold "{fold.name}" can '
                 "never include it. Emit before you complete the run."
             )
-        if fold.scope == "run":
-            return await self._parts.readers.of_fold(fold, partial(cache.new_reader, fold, spec.key, spec.id)).read()
-        reader = cache.borrow(fold, spec.key)
-        try:
-            return await reader.read()
-        finally:
-            cache.give_back(fold, spec.key)
+        return await reading.read_fold(self._parts, fold)
 
     async def store_checkpoint(self, name: str, make: Callable[[], Awaitable[bytes]]) -> None:
         """A checkpoint is no emit, so the agent that completed the run may still compact."""
@@ -399,20 +318,13 @@ class InvocationHost:
                 Scope(effect.key, trio.lowlevel.current_task(), scope.log, effect).entered(),
             ):
                 data = await make()
-            self._check_may_go_on()
+            self.check_may_go_on()
             self._parts.admit(
-                self._parts.env.routes.checkpoint(name), (None, data, None), self._new_stamp(None), self.binding
+                self._parts.env.routes.checkpoint(name), (None, data, None), self.new_stamp(None), self.binding
             )
             effect.end("succeeded")
 
-    async def _wait_until_stored(self) -> None:
-        """Wait for everything that the run has admitted so far (G5)."""
-        state, writer, seq = self._parts.state, self._parts.writer, self._parts.state.seq
-        await trio.lowlevel.checkpoint()
-        if writer is not None and not await writer.wait(seq):
-            raise state.stopped_error(self._parts.spec.id) from state.error
-
-    def _check_may_go_on(self) -> None:
+    def check_may_go_on(self) -> None:
         if self.closed and not self.is_spared:
             raise self._parts.state.stopped_error(self._parts.spec.id)
 
@@ -459,7 +371,7 @@ class InvocationHost:
         self, payloads: Iterable[object], context_id: str | None, limits: Mapping[str, Any]
     ) -> Awaitable[list[PlannedChild]]:
         self._children = self._children or ChildCalls(self._parts, self._hooks)
-        invoker = Invoker(self._check_may_go_on, self._new_stamp, self._spend, self._is_waiting_here)
+        invoker = Invoker(self.check_may_go_on, self.new_stamp, self._spend, self._is_waiting_here)
         return self._children.plan(invoker, self.current_scope(), payloads, context_id, limits)
 
     def _is_waiting_here(self, binding: Binding) -> bool:
@@ -511,7 +423,8 @@ class InvocationHost:
 
     @property
     def history(self) -> History:
-        return History(self._parts.env.store, self._parts.spec.key, self._parts.spec.id, self._wait_until_stored)
+        parts = self._parts
+        return History(parts.env.store, parts.spec.key, parts.spec.id, partial(reading.wait_until_stored, parts))
 
     @property
     def repeatable_history(self) -> History:

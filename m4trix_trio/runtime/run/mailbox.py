@@ -81,7 +81,7 @@ class Mailbox:
                 self._sender.send_nowait((envelope, False))  # which goes straight to the task, and takes no room
             elif parts.writer is None or envelope.seq <= parts.writer.released:
                 self.wake()
-        elif self._overflow or self._droppable_overflow:
+        elif not self._in_channel and (self._overflow or self._droppable_overflow):
             self._put_in_overflow(envelope, droppable)
         else:
             try:
