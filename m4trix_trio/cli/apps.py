@@ -14,7 +14,7 @@ def app_for(target: Any) -> tuple[Any, list[ExposedNetwork]]:
     app = _exposed(target) if isinstance(target, AgentNetwork) else target
     if not (exposed := list(dict.fromkeys(_mounted_in(app, set())))):
         raise click.ClickException(
-            f"That is a {type(target).__name__}, and neither a network, nor what expose returns, "
+            f"That has the type {type(target).__name__}, and is neither a network, nor what expose returns, "
             "nor a Starlette or FastAPI app that mounts that."
         )
     return app, exposed

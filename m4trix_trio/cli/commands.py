@@ -19,7 +19,7 @@ from m4trix_trio.stores import RunQuery, StoreKey
 from . import chat, inspect, questions, runs, usage
 from .console.export import write_html
 from .database import Database
-from .loading import load, load_network, load_networks
+from .loading import load, load_networks
 from .models import choose_model
 from .terminal import as_line, as_text
 
@@ -325,20 +325,30 @@ def ui(target: str | None, port: int, opens: bool, db: Database) -> None:
 @commands.command()
 @click.argument("target", metavar="MODULE:NAME")
 def check(target: str) -> None:
-    """Print a network's wiring check. It fails on errors, but not on warnings."""
+    """Print a network's wiring check. It fails on errors, but not on warnings.
+
+    MODULE:NAME is the network, or what `serve` takes.
+    """
     try:
-        warnings = load_network(target).validate().warnings
+        networks = load_networks(target)
     except NetworkWiringError as refusal:
         print(*(as_line(f"error {error}") for error in refusal.errors), sep="\n")
         sys.exit(1)
-    print(*[as_line(f"warning {warning}") for warning in warnings] or ["The wiring is sound."], sep="\n")
+    for number, network in enumerate(networks, 1):
+        if len(networks) > 1:
+            print(as_line(f"Network {network.name or number}:"))
+        warnings = network.validate().warnings
+        print(*[as_line(f"warning {warning}") for warning in warnings] or ["The wiring is sound."], sep="\n")
 
 
 @commands.command()
 @click.argument("target", metavar="MODULE:NAME")
 def graph(target: str) -> None:
-    """Print a network as a Mermaid diagram."""
-    print(as_text(load_network(target).to_mermaid()), end="")
+    """Print a network as a Mermaid diagram.
+
+    MODULE:NAME is the network, or what `serve` takes. Each network of an app gets a diagram of its own.
+    """
+    print(*(as_text(network.to_mermaid()) for network in load_networks(target)), sep="\n", end="")
 
 
 @commands.command()

@@ -29,19 +29,14 @@ def load(target: str) -> object:
     return getattr(loaded, name)
 
 
-def load_network(target: str) -> AgentNetwork:
-    """Setup's warnings are not logged, since the caller prints them or has no use for them."""
-    logging.getLogger("m4trix_trio").setLevel(logging.ERROR)
-    if not isinstance(network := load(target), AgentNetwork):
-        raise click.ClickException(f"{target} is a {type(network).__name__}, not what AgentNetwork.setup returns.")
-    return network
-
-
 def load_networks(target: str) -> list[AgentNetwork]:
-    """The network itself, or those of an app that `serve` would take."""
+    """The network itself, or those of an app that `serve` would take.
+
+    Setup's warnings are not logged, since the caller prints them or has no use for them.
+    """
     logging.getLogger("m4trix_trio").setLevel(logging.ERROR)
     if isinstance(loaded := load(target), AgentNetwork):
         return [loaded]
     from .apps import app_for  # it needs the http extra
 
-    return [each.network for each in app_for(loaded)[1]]
+    return list(dict.fromkeys(each.network for each in app_for(loaded)[1]))

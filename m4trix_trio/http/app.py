@@ -173,7 +173,7 @@ class ExposedNetwork:
             return
         request.state.principal = principal = None if self._auth is None else await self._auth(request)
         if not isinstance(principal, Principal | None):
-            raise ArgumentError(f"auth must return a Principal or None, not a {type(principal).__name__}.")
+            raise ArgumentError(f"auth must return a Principal or None, not {type(principal).__name__}.")
         await getattr(self._current_endpoint(), action)(exchange, principal)
 
     def _current_endpoint(self) -> Endpoint:

@@ -139,7 +139,7 @@ class RunTrace:
         if outcome.kind:
             attributes["kind"] = outcome.kind
         self.measure("m4trix.run.duration_ms", 1000 * self.run.duration, **attributes, reason=_reason(outcome))
-        self.measure("m4trix.run.events", events, **attributes, durability="durable")
+        self.measure("m4trix.run.events", events, **attributes)
         if (usage := self._usage) is not None:
             self.measure("m4trix.run.tokens", usage.input_tokens, **attributes, type="input")
             self.measure("m4trix.run.tokens", usage.output_tokens, **attributes, type="output")

@@ -85,7 +85,7 @@ def test_a_session_is_started_resumed_listed_inspected_and_deleted(m4trix):
         (["inspect", "nope"], "no session 'nope'"),
         (["delete", "nope"], "no session 'nope'"),
         (["check", "nowhere:network"], "cannot be imported"),
-        (["graph", "json:loads"], "not what AgentNetwork.setup returns"),
+        (["graph", "json:loads"], "has the type function, and is neither a network"),
     ],
 )
 def test_a_mistake_gives_one_line_and_makes_no_file(m4trix, arguments, says):
@@ -237,6 +237,25 @@ def test_check_and_graph(m4trix, tmp_path):
         out, *rest = m4trix("check", f"{tmp_path / module}.py:network")
         assert (out.startswith(start), rest) == (True, ["", status])
     assert m4trix("graph", "examples.research:network")[0].startswith("flowchart LR\n")
+
+
+def test_check_and_graph_take_what_serve_takes(m4trix, tmp_path):
+    (tmp_path / "site_app.py").write_text("""
+from starlette.applications import Starlette
+from starlette.routing import Mount
+from m4trix_trio.assistant import Prompt, ScriptedModel, assistant_network
+from m4trix_trio.http import expose
+
+sales, support = (assistant_network(ScriptedModel([]), name=name) for name in ("sales", "support"))
+app, again, other = (expose(each, channel="client", trigger_events=[Prompt]) for each in (sales, sales, support))
+site = Starlette(routes=[Mount("/a", app), Mount("/b", again), Mount("/c", other)])
+""")
+    module, sound = tmp_path / "site_app.py", "The wiring is sound.\n"
+    assert m4trix("check", f"{module}:app") == (sound, "", 0)
+    assert m4trix("check", f"{module}:site") == (f"Network sales:\n{sound}Network support:\n{sound}", "", 0)
+    diagram = m4trix("graph", f"{module}:sales")[0]
+    assert m4trix("graph", f"{module}:app") == (diagram, "", 0)
+    assert m4trix("graph", f"{module}:site") == (f"{diagram}\n{diagram}", "", 0)
 
 
 def test_an_empty_list_says_where_the_sessions_are_and_a_page_that_cannot_be_written_is_named(m4trix, tmp_path):

@@ -49,7 +49,7 @@ async def test_every_metric_is_reported_with_no_ids_or_payloads(autojump_clock):
         await plane.execute(Work(), run_id="my-run", context_id="my-chat", principal=Principal("ada"))
     values = defaultdict(list)
     for metric in metrics:
-        part = metric.attributes.get("type") or metric.attributes.get("durability")
+        part = metric.attributes.get("type")
         values[metric.name.removeprefix("m4trix.") + (f" {part}" if part else "")].append(round(metric.value, 3))
         assert set(metric.attributes.values()) - {part} <= {
             "terminal-event",
@@ -67,7 +67,7 @@ async def test_every_metric_is_reported_with_no_ids_or_payloads(autojump_clock):
     assert {(metric.name, metric.kind, metric.unit) for metric in metrics} == {
         (name, *METRICS[name]) for name in METRICS
     }
-    assert (values["run.duration_ms"], values["run.events durable"]) == ([2000, 2010], [2, 3])
+    assert (values["run.duration_ms"], values["run.events"]) == ([2000, 2010], [2, 3])
     assert (values["run.tokens input"], values["run.tokens output"]) == ([4], [3])
     assert (values["run.tokens total"], values["run.cost_usd"]) == ([7], [0.5])  # a child's usage is not counted twice
     assert (values["agent.invocation.duration_ms"], values["mailbox.depth"]) == ([2000, 2000], [0, 1, 1, 0])
