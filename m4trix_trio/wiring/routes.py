@@ -66,6 +66,8 @@ class Routes:
         #: The class that decodes each stored name.
         self.specs = {spec.name: spec for spec in reversed([*LIFECYCLE, *wiring.specs()])}
         self._wired = set(wiring.specs())
+        #: Whether two classes have one name, so that an agent may be sent another class than it listens to.
+        self.has_namesakes = any(spec.type is not self.specs[spec.name].type for spec in self._wired)
         self.lifecycle = {spec.type: Route(spec, tuple(wiring.channels)) for spec in LIFECYCLE}
         self.emitted = {
             binding: {

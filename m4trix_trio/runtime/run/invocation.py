@@ -43,9 +43,10 @@ from .waiting import Work
 
 
 class InvocationHost:
-    __slots__ = ("_children", "_has_raised", "_hooks", "_ignored_emit", "_invalid_emit", "_logic", "_needs_cleanup",
-                 "_own_types", "_parts", "_scope", "_stamp", "_task", "_trigger", "active", "agent", "binding",
-                 "closed", "is_spared", "max_event_bytes", "memo", "outlets", "thread")  # fmt: skip
+    __slots__ = ("_children", "_has_raised", "_hooks", "_ignored_emit", "_invalid_emit", "_logic",
+                 "_may_get_namesake", "_needs_cleanup", "_parts", "_scope", "_stamp", "_task", "_trigger", "active",
+                 "agent", "binding", "closed", "is_spared", "max_event_bytes", "memo", "outlets",
+                 "thread")  # fmt: skip
 
     _trigger: Envelope[Any]
     _task: Task
@@ -75,7 +76,7 @@ class InvocationHost:
         self._has_raised = False
         #: False for as long as it has had no hooks, no scope and no invalid emit, as is so for most agents.
         self._needs_cleanup = hooks is not None
-        self._own_types = self.agent.trigger_types
+        self._may_get_namesake = env.routes.has_namesakes
         # Tracing, recovery and a cap each wrap the agent's function, so an agent with none of them pays nothing.
         logic = self.agent.logic if parts.trace is None else self._traced
         logic = logic if hooks is None else hooks.wrap(logic)
@@ -90,7 +91,7 @@ class InvocationHost:
         self._trigger = envelope
         self._stamp = None
         # The agent gets a copy that it may change (G19), of its own class even if the sender used another.
-        if envelope.copier is not None or (type(envelope.payload) not in self._own_types and self._own_types):
+        if envelope.copier is not None or self._may_get_namesake:
             envelope = envelope.copy(self.agent.listens_to.get(envelope.name))
         logic = self._logic
         self.active = context = Context(envelope, envelope.payload, self)

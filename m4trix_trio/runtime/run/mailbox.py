@@ -41,8 +41,8 @@ class Mailbox:
     exits the first time that it runs out of work, since most agents get one event in a run. Later it sleeps instead.
     """
 
-    __slots__ = ("_alarm", "_droppable_overflow", "_has_task", "_in_channel", "_is_receiving", "_overflow", "_parts",
-                 "_receiver", "_scope", "_sender", "current", "host")  # fmt: skip
+    __slots__ = ("_alarm", "_droppable_overflow", "_has_task", "_in_channel", "_is_receiving", "_is_working",
+                 "_overflow", "_parts", "_receiver", "_scope", "_sender", "_stays", "current", "host")  # fmt: skip
 
     #: The channel's items are an event, and whether it is droppable.
     _receiver: trio.MemoryReceiveChannel[tuple[Envelope[Any], bool]]
@@ -60,6 +60,10 @@ class Mailbox:
         self._droppable_overflow: deque[Envelope[Any]] = _EMPTY
         self._alarm: Alarm | None = None
         self._has_task = self._is_receiving = False
+        #: Whether it counts as work for the idle timer: from a `put` until its task exits or sleeps.
+        self._is_working = False
+        #: Whether its task sleeps, rather than exits, when it runs out of work.
+        self._stays = False
 
     @property
     def queued(self) -> int:
@@ -74,7 +78,10 @@ class Mailbox:
         if self._overflow and not droppable:
             self._overflow.append(envelope)
         elif self.current is None:
-            self.current, parts = envelope, self._parts
+            self.current = envelope
+            if self._is_working:  # its task has only yielded
+                return
+            self._is_working, parts = True, self._parts
             parts.idle.begin_work()
             if self._is_receiving and self._sender is not None:
                 self._is_receiving = False
@@ -149,9 +156,9 @@ class Mailbox:
                     break
                 else:
                     self.current = None
-                    self._parts.idle.end_work()
-                    if self._sender is None and self._alarm is None:
-                        self._alarm = Alarm()
+                    if self._sender is None and not self._stays:
+                        self._stays = True
+                        self._stop_working()
                         break
                     # A busy agent often gets more within two turns, and yielding costs a third of sleeping.
                     if writer is None or self._sender is not None:
@@ -159,6 +166,7 @@ class Mailbox:
                         if self.current is None:
                             await cancel_shielded_checkpoint()
                     if self.current is None and not host.closed:
+                        self._stop_working()
                         await self._sleep()
                     if self._sender is not None:  # without a channel, it has no queue to pace
                         pacer.restart()
@@ -175,9 +183,14 @@ class Mailbox:
         kept, droppable = self._overflow, self._droppable_overflow
         return (kept if kept and kept[0].seq < droppable[0].seq else droppable).popleft()
 
+    def _stop_working(self) -> None:
+        self._is_working = False
+        self._parts.idle.end_work()
+
     async def _sleep(self) -> None:
         """Wait until `put` has made an event the current one, or the mailbox is closed."""
-        if self._sender is None and self._alarm is not None:
+        if self._sender is None:
+            self._alarm = self._alarm or Alarm()
             return await self._alarm.wait()
         self._is_receiving = True
         with suppress(trio.EndOfChannel):
