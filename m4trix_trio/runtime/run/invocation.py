@@ -141,7 +141,9 @@ class InvocationHost:
             if not _comes_from(error, invalid_emit):
                 self.log(f'agent "{agent_id}" failed after its invalid emit', error)
         elif self.closed:
-            if not _comes_from(error, parts.state.error) and not isinstance(error, RunHandedOverError):
+            # A wait that the run's stop cuts short may raise one of these before its cancellation arrives.
+            stops = RunHandedOverError if self.is_spared else (RunHandedOverError, RunEndedError)
+            if not _comes_from(error, parts.state.error) and ExceptionGroup("", [error]).split(stops)[1]:
                 self.log(f'agent "{agent_id}" failed after the run had ended', error)
         elif not parts.env.continues_after_errors:
             parts.end(endings.agent_error(error, agent_id), None)
