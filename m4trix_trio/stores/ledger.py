@@ -47,6 +47,7 @@ class Opening(msgspec.Struct, frozen=True, gc=False):
     start: bytes
     #: Any but "parallel" puts the run at the end of its context's line.
     on_busy: str = "parallel"
+    parent_key: StoreKey | None = None
 
 
 class Rest(msgspec.Struct, frozen=True, gc=False):

@@ -1,6 +1,7 @@
 """Which writes share a commit, and which commits are under way together."""
 
 import psycopg
+import pytest
 import trio
 import trio.testing
 from hypothesis import given
@@ -8,16 +9,18 @@ from hypothesis import strategies as st
 
 from m4trix_trio.stores import ANY, StoreKey, open_postgres_store
 from m4trix_trio.stores.ledger import Entry, Opening
-from m4trix_trio.stores.sql.write_queue import SHORT_EVENTS, Call, WriteQueue
+from m4trix_trio.stores.sql.write_queue import SHORT_BYTES, SHORT_EVENTS, Call, WriteQueue
 from m4trix_trio.stores.sql.writes import Append
 from m4trix_trio.testing.contract import new_event
 
 BULK = SHORT_EVENTS + 1
 
 
-def append(context, events=1, run=None, parent=None):
-    entry = run and Entry((run, 0), run, b"{}", parent and Opening("net", parent, "plane", (parent, 0), True, b"{}"))
-    return Call(Append(StoreKey.of(str(context)), [None] * events, ANY, False, entry))
+def append(context, events=1, parent=None, payload=""):
+    """With `parent`, it is the first write of a child of a run in that context."""
+    opening = Opening("net", "root", "plane", ("root", 0), True, b"{}", parent_key=StoreKey.of(str(parent)))
+    entry = None if parent is None else Entry(("child", 0), "child", b"{}", opening)
+    return Call(Append(StoreKey.of(str(context)), [new_event(payload=payload)] * events, ANY, False, entry))
 
 
 def queue_of(calls, commits_at_once):
@@ -28,17 +31,15 @@ def queue_of(calls, commits_at_once):
 
 
 def touched(call):
-    entry = call.work.entry
-    runs = () if entry is None else (entry.run_id, entry.opening.family) if entry.opening else (entry.run_id,)
-    return {call.work.key, *runs}
+    return {call.work.key, call.work.entry.opening.parent_key if call.work.entry else call.work.key}
 
 
 def conflict(one, other):
     return callable(one.work) or callable(other.work) or bool(touched(one) & touched(other))
 
 
-RUNS = st.none() | st.sampled_from("abcd")
-CALLS = st.builds(append, st.integers(0, 5), st.sampled_from([1, BULK]), RUNS, RUNS) | st.builds(Call, st.just(len))
+CONTEXTS = st.integers(0, 5)
+CALLS = st.builds(append, CONTEXTS, st.sampled_from([1, BULK]), st.none() | CONTEXTS) | st.builds(Call, st.just(len))
 
 
 @given(st.lists(CALLS | st.integers(0, 1), max_size=60), st.integers(1, 2))
@@ -63,8 +64,9 @@ def test_every_write_lands_once_and_those_that_conflict_land_in_order(steps, com
         assert not any(conflict(call, later) and asked.index(later) < asked.index(call) for later in landed[index:])
 
 
-def test_short_appends_on_both_sides_of_a_bulk_one_share_a_commit_without_it():
-    first, bulk, last = calls = append(1), append(2, BULK), append(3)
+@pytest.mark.parametrize(("events", "size"), [(BULK, 1), (1, SHORT_BYTES)], ids=["many events", "a large one"])
+def test_short_appends_on_both_sides_of_a_bulk_one_share_a_commit_without_it(events, size):
+    first, bulk, last = calls = append(1), append(2, events, payload="x" * size), append(3)
     queue = queue_of(calls, 1)
     group = queue.begin()
     assert (group, queue.begin()) == ([first, last], [])

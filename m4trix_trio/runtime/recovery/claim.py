@@ -266,7 +266,8 @@ class ClaimLog:
                 channels=owner.channels, parent=parent and parent[0], takes_turns=self._spec.takes_turns
             )
         )
-        return Opening(owner.network, self.family, owner.id, parent, self.can_recover, records.encode(start), on_busy)
+        known = owner.network, self.family, owner.id, parent, self.can_recover
+        return Opening(*known, records.encode(start), on_busy, None if self._parent is None else self._parent._spec.key)
 
     def _start_record(self, start: records.StartRecord) -> records.StartRecord:
         return start

@@ -1,10 +1,10 @@
 """Which of a store's waiting writes share a commit, and which commits may be under way together. It does no I/O.
 
-- Appends that lock the same context or claim land in the order that they were asked for. They are never in two commits
-  at once, so a store does not deadlock with itself.
+- Appends that lock the same context land in the order that they were asked for. They are never in two commits at once,
+  so a store does not deadlock with itself.
 - Any other work has a commit to itself, after all that was asked for earlier and before all that is asked for later.
 - A short append does not share a commit with a bulk one, and only one bulk commit is under way at a time. So where the
-  database takes two commits at once, a flood never holds up the runs beside it.
+  database takes two commits at once, a short append waits for a flood only behind other work.
 """
 
 from collections import deque
@@ -16,8 +16,12 @@ from .writes import Append
 MAX_GROUP_WRITES = 256
 #: A group of fewer writes than this is not worth splitting between two commits.
 MIN_SPLIT_WRITES = 16
-#: An append of more events than this is bulk.
-SHORT_EVENTS = 32
+#: An append of more events or bytes than this is bulk.
+SHORT_EVENTS, SHORT_BYTES = 32, 256 * 1024
+
+
+def _is_bulk(append: Append) -> bool:
+    return len(append.events) > SHORT_EVENTS or sum([len(event.data) for event in append.events]) > SHORT_BYTES
 
 
 class Call:
@@ -30,7 +34,7 @@ class Call:
         self.result: Any = None
         #: None if the work is no append, and so may lock anything.
         self.locks: tuple[object, ...] | None = work.locks if type(work) is Append else None
-        self.is_bulk = type(work) is Append and len(work.events) > SHORT_EVENTS
+        self.is_bulk = type(work) is Append and _is_bulk(work)
 
 
 class WriteQueue:

@@ -45,12 +45,10 @@ class Append(msgspec.Struct, gc=False):
         return self.events[0].stamp.run_id if self.entry is None else self.entry.run_id
 
     @property
-    def locks(self) -> tuple[object, ...]:
-        """Its context, and the token of each claim that it changes or checks."""
-        if (entry := self.entry) is None:
-            return (self.key,)
-        parent = entry.opening and entry.opening.parent
-        return (self.key, entry.claim[0], parent[0]) if parent else (self.key, entry.claim[0])
+    def locks(self) -> tuple[StoreKey, ...]:
+        """The contexts whose rows or claims it locks. A child's first write checks its parent's claim."""
+        parent_key = self.entry and self.entry.opening and self.entry.opening.parent_key
+        return (self.key, parent_key) if parent_key else (self.key,)
 
     @property
     def on_busy(self) -> str:
