@@ -1,5 +1,7 @@
 """A parent that is stopped while it starts its children."""
 
+import itertools
+
 import trio
 
 from m4trix_trio import agent
@@ -21,11 +23,13 @@ async def child(ctx):
 
 async def test_a_cancellation_at_any_moment_logs_no_failure(autojump_clock, caplog):
     statuses = set()
-    for moment in range(30):
+    for milliseconds, turns in itertools.product([1, 2, 3, 100], range(8)):
         with new_disk() as disk:
             async with Process(disk).running(network_of(parent, child, name="family")) as plane:
                 run = await plane.start(Start())
-                await trio.sleep(moment / 2000)
+                await trio.sleep(milliseconds / 1000)
+                for _ in range(turns):
+                    await trio.lowlevel.checkpoint()
                 run.cancel()
                 statuses.add((await run.wait()).status)
     assert (statuses, caplog.messages) == ({"cancelled", "completed"}, [])
