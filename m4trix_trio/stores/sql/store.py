@@ -17,7 +17,7 @@ from ..ledger import same_as_ledger
 from ..run_info import PAGE_RUNS, RunPage, RunQuery, read_run_cursor
 from .claims import SqlLedger
 from .database import Database
-from .deleting import IS_IN_USE, delete_contexts
+from .deleting import IS_IN_USE, delete_contexts, delete_next
 from .events import SqlLog, list_keys
 from .forking import fork_context
 from .listing import list_runs
@@ -94,11 +94,10 @@ class SqlStore(Store):
             conditions[f"written <= ? AND NOT {IS_IN_USE}"] = int(max(now_ms() - age * 1000, -1))
         if principal is not None:
             conditions["namespace = ?"] = StoreKey.namespace_of(principal)
-        condition, deleted, after = " AND ".join([*conditions, "(namespace, context_id) > (?, ?)"]), 0, ("", "")
-        while keys := await self._threads.write(
-            partial(delete_contexts, condition=condition, parameters=(*conditions.values(), *after))
-        ):
-            deleted, after = deleted + len(keys), keys[-1]
+        delete = partial(delete_next, condition=" AND ".join(conditions), parameters=list(conditions.values()))
+        deleted = after = 0
+        while batch := await self._threads.write(partial(delete, after=after)):
+            deleted, after = deleted + batch[0], batch[1]
         await self._threads.erase_deleted()
         return deleted
 
