@@ -68,6 +68,7 @@ def test_a_run_stopped_at_any_store_call_ends_as_an_undisturbed_one(script, how,
     "deploy",
     113,
 )
+@example(["emit", ("race", [[("retried", [])], [("limited", [[], []])], ["fold"]])], "crash", 0)
 @given(scripts() | scripts("vary", "vary"), HOWS, SEEDS)
 def test_only_an_agent_that_varies_outside_a_step_fails_after_restarts_and_then_as_diverged(script, how, seed):
     def stops(half_calls):

@@ -201,7 +201,9 @@ class InvocationEffects:
                 elif next(iter(ungiven), position) < position:
                     with trio.move_on_after(PATIENCE_SECONDS) as patience:
                         await entry[1].wait()
-                    while patience.cancelled_caught and next(iter(ungiven), position) < position:
+                    # If an earlier one has been asked for meanwhile, it is that one which goes ahead.
+                    may_go_ahead = patience.cancelled_caught and asked_for[-1] is entry
+                    while may_go_ahead and next(iter(ungiven), position) < position:
                         del ungiven[next(iter(ungiven))]
                 else:
                     quiet += 1
