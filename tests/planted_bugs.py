@@ -300,8 +300,8 @@ BUGS = {
     "recovery, its own: equal calls go by the scheduler": (
         RECOVERY,
         "agents/scopes.py",
-        "sorted(together, key=start_order)",
-        "list(together)",
+        "sorted(self._arrivals.pop(identity), key=start_order)",
+        "self._arrivals.pop(identity)",
     ),
     "recovery, its own: one task gets another's read": (
         RECOVERY,

@@ -21,6 +21,7 @@ from trio.lowlevel import Task, current_task
 
 from ..core.envelope import Envelope
 from ..core.errors import InvocationError
+from ..core.scheduling import EndOfTurn
 from ..core.tasks import start_order
 
 #: An "attempt" is no effect. It marks in the log where a rerun began, for those who read it.
@@ -223,17 +224,20 @@ class Scope:
         return self.effect(kind, name, input, number=await self.number_in_start_order(kind, name, input))
 
     async def number_in_start_order(self, kind: Kind, name: str, input: bytes) -> int:
-        """A checkpoint. Trio shuffles tasks, so equal calls that come together go by when their tasks were started."""
+        """A checkpoint. Trio shuffles each turn's tasks, so the equal calls of one turn go by `start_order`."""
+
+        def number_all() -> None:
+            for each in sorted(self._arrivals.pop(identity), key=start_order):
+                together[each] = self._next_number(identity)
+
         identity, task = digest(kind, name, input), current_task()
         if self.is_own_task:
             await trio.lowlevel.checkpoint()
             return self._next_number(identity)
-        (together := self._arrivals.setdefault(identity, {}))[task] = -1
+        if not (together := self._arrivals.setdefault(identity, {})):
+            EndOfTurn(number_all)
+        together[task] = -1
         await trio.lowlevel.checkpoint()
-        if together[task] < 0:
-            del self._arrivals[identity]
-            for each in sorted(together, key=start_order):
-                together[each] = self._next_number(identity)
         return together[task]
 
     def _next_number(self, identity: str) -> int:

@@ -106,6 +106,18 @@ class Pacer:
         self.restart()
 
 
+class EndOfTurn(trio.abc.Instrument):
+    """Calls back once, when every task of this turn of the scheduler has run, and before any runs again."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        trio.lowlevel.add_instrument(self)
+
+    def before_io_wait(self, timeout: float) -> None:
+        trio.lowlevel.remove_instrument(self)
+        self._callback()
+
+
 class Ungrouped:
     """Around one of our nurseries: a lone exception comes out as itself, and so does a cancellation.
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from trio.lowlevel import ParkingLot, Task
 
 
-def start_order(task: Task) -> int:
-    """A number that is higher for a task that was started later."""
-    return task._counter
+def start_order(task: Task) -> list[int]:
+    """A key that sorts tasks by when they were started, or else their ancestors were, whichever parent ran first."""
+    return [each._counter for each in reversed(lineage(task))]
 
 
 def lineage(task: Task) -> list[Task]:

@@ -13,6 +13,22 @@ async def test_tasks_are_ordered_by_when_they_were_started():
         assert [each.name for each in sorted(nursery.child_tasks, key=start_order)] == list(map(str, range(20)))
 
 
+async def test_the_tasks_of_two_parents_are_ordered_by_their_parents():
+    async def parent(name):
+        async with trio.open_nursery() as inner:
+            for n in range(2):
+                inner.start_soon(trio.sleep_forever, name=f"{name}{n}")
+
+    for _ in range(20):  # either parent may run first
+        async with trio.open_nursery() as nursery:
+            for name in "ab":
+                nursery.start_soon(parent, name)
+            await wait_all_tasks_blocked()
+            tasks = [task for each in nursery.child_tasks for task in each.child_nurseries[0].child_tasks]
+            assert [each.name for each in sorted(tasks, key=start_order)] == ["a0", "a1", "b0", "b1"]
+            nursery.cancel_scope.cancel()
+
+
 async def test_a_task_is_held_up_only_once_it_has_nothing_left_but_to_wait_for_children_that_are():
     go_on, waiting = trio.Event(), {}
 
