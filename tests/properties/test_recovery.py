@@ -69,6 +69,15 @@ def test_a_run_stopped_at_any_store_call_ends_as_an_undisturbed_one(script, how,
     113,
 )
 @example(["emit", ("race", [[("retried", [])], [("limited", [[], []])], ["fold"]])], "crash", 0)
+@example([("race", [[("race", [["tick", "sleep"], ["compact"]]), ("race", [["fold"], ["sleep"]])]] * 3)], "crash", 0)
+@example(
+    [
+        ("race", [[("limited", [[], ["work", "vary"]])], ["vary"], [("race", [[], ["work", "twins"], []])]]),
+        ("limited", [[], []]),
+    ],
+    "deploy",
+    1,
+)
 @given(scripts() | scripts("vary", "vary"), HOWS, SEEDS)
 def test_only_an_agent_that_varies_outside_a_step_fails_after_restarts_and_then_as_diverged(script, how, seed):
     def stops(half_calls):

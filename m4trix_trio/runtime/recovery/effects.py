@@ -8,7 +8,7 @@ finishing anything new there.
   first, that is a contradiction.
 - But the agent's own lock may be keeping them back, held by the task that waits. So if a task is waiting for a lock,
   and nothing is repeated for `PATIENCE_SECONDS`, new effects go ahead. New emits are held back even then, until a
-  request, a wait for an answer or a read depends on them.
+  request, a wait for an answer, a read or a new step's emit must come after them.
 
 Tasks are given their outcomes in the order of the log, in the first attempt as in a rerun, so that an agent may act on
 which came first. If no task asks for the next one for `PATIENCE_SECONDS`, the earliest that is asked for goes ahead.
@@ -23,10 +23,10 @@ import msgspec
 import trio
 from trio.lowlevel import Task
 
-from ...agents.scopes import Effect, Normalize, Outcome, Past, Scope, State
+from ...agents.scopes import Effect, Kind, Normalize, Outcome, Past, Scope, State
 from ...core.errors import DivergedError
 from ...core.scheduling import Alarm
-from ...core.tasks import is_held_up, lineage, waits_for_a_lock
+from ...core.tasks import is_held_up, runs_beside, waits_for_a_lock
 from . import records
 from .journal import Note
 from .past import OPTIONAL, Rerun, ScopePast, StoredEffect, describe
@@ -39,8 +39,6 @@ MOST_PATIENCE_SECONDS = 600.0
 QUIET_TURNS = 6
 #: The store must have these soon, since a deadline is in them.
 _TIMED = ("sleep", "wait", "request")
-#: These cannot go ahead of an emit that is held back.
-_AFTER_EMITS = ("request", "wait", "read")
 
 
 class Recorder(NamedTuple):
@@ -60,22 +58,24 @@ class _Replay:
 
     def __init__(self, past: ScopePast) -> None:
         self.past = past
-        #: Set once new effects may go ahead. While it is only stuck, those that publish nothing may.
+        #: Set once new effects may go ahead. Once it has been stuck, some may whenever a task waits for a lock.
         self.is_over = trio.Event()
         self.is_stuck = False
-        #: What is held back, each with the task that did it and that task's ancestors.
-        self.held: list[tuple[list[Task], Callable[[], object]]] = []
+        #: What is held back, each with the task that did it.
+        self.held: list[tuple[Task, Callable[[], object]]] = []
         #: The tasks that can repeat nothing more until something new finishes, with their nurseries before that.
         self.blocked: dict[Task, int] = {}
         if not past.unrepeated:
             self.is_over.set()
 
-    def must_end_for(self, effect: Effect) -> bool:
-        """A read need not see the emits of a task that runs beside its own."""
-        if effect.kind != "read":
-            return effect.kind == "request" or (effect.kind == "wait" and bool(self.held))
-        own = lineage(effect.scope.waiting_task)
-        return any(theirs[0] in own or own[0] in theirs for theirs, _ in self.held)
+    def make_way_for(self, kind: Kind, task: Task) -> None:
+        """It is stuck, and a new effect goes ahead. Publish what that effect must come after, and no more."""
+        if kind == "request" or (kind == "wait" and self.held):  # its answer may depend on any of them
+            self.finish()
+        elif kind in ("emit", "read"):
+            held, self.held = self.held, []
+            for other, act in held:
+                self.held.append((other, act)) if runs_beside(other, task) else act()
 
     def finish(self) -> None:
         self.is_over.set()
@@ -130,8 +130,8 @@ class InvocationEffects:
 
     async def before_doing(self, effect: Effect) -> None:
         scope = effect.scope
-        if effect.kind in _AFTER_EMITS and effect.past is None:
-            self._release_ancestors(scope)
+        if effect.past is None:
+            self._make_way_in_ancestors(scope, effect.kind)
         if (replay := self._unfinished_replay(scope)) is None:
             return
         if effect.past is not None and effect.past.cancellations:  # more may follow once it is cancelled again
@@ -140,8 +140,8 @@ class InvocationEffects:
         replay.blocked[task] = len(task.child_nurseries)
         stalled = 0.0
         while effect.past is None and not replay.is_over.is_set() and not scope.is_sequential:
-            if replay.is_stuck and not replay.must_end_for(effect):
-                return
+            if replay.is_stuck and waits_for_a_lock(scope.task, replay.blocked.get):
+                return replay.make_way_for(effect.kind, task)
             left = len(replay.past.unrepeated)
             with trio.move_on_after(PATIENCE_SECONDS):
                 await replay.is_over.wait()
@@ -150,28 +150,26 @@ class InvocationEffects:
                 continue
             if waits_for_a_lock(scope.task, replay.blocked.get):
                 replay.is_stuck = True
-                if replay.must_end_for(effect):
-                    replay.finish()
             elif stalled >= MOST_PATIENCE_SECONDS or is_held_up(scope.task, replay.blocked.get):
                 if effect.kind in OPTIONAL:
                     return
                 raise self._not_repeated(replay)
 
-    def _release_ancestors(self, scope: Scope) -> None:
+    def _make_way_in_ancestors(self, scope: Scope, kind: Kind) -> None:
         """What a new step publishes or reads must come after the emits that were held back before it began."""
         for each in () if scope.parent is None or not self._replays else scope.parent.and_ancestors():
             if (replay := self._unfinished_replay(each)) is not None and replay.is_stuck and replay.held:
-                replay.finish()
+                replay.make_way_for(kind, scope.waiting_task)
 
     def when_sure(self, scope: Scope, act: Callable[[], object]) -> None:
         replay = None if self._is_lenient else self._replays.get(scope.id)
         if replay is not None and replay.past.unrepeated and scope.is_sequential:
             raise self._not_repeated(replay)
         if replay is None or replay.is_over.is_set():
-            self._release_ancestors(scope)
+            self._make_way_in_ancestors(scope, "emit")
             act()
         else:
-            replay.held.append((lineage(scope.waiting_task), act))
+            replay.held.append((scope.waiting_task, act))
 
     def close_scope(self, scope: Scope, has_returned: bool) -> None:
         replay = None if self._is_lenient else self._replays.pop(scope.id, None)
