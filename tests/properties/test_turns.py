@@ -216,6 +216,19 @@ class Play:
 @cases(1 / 8)
 @example(((False, False), [(("arrive", 0, "queue", LONG, 0), 1), (("crash", 0, False), 0)]), 0)
 @example(((False, False), [(("lose_answers", 1), 0), *[(("arrive", n % 2, "queue", 1, 0), 0.1) for n in range(24)]]), 0)
+@example(
+    (
+        (False, False),
+        [
+            (("arrive", 0, "queue", 0.05, 2), 0),
+            *[(("arrive", 0, "queue", 0, 0), 0)] * 2,
+            (("cancel", 1, 2), 0),
+            (("freeze", 1, 0.5), 0.01),
+            (("cut_off", 0, 0.5), 0),
+        ],
+    ),
+    0,
+)
 @given(SCENARIOS, st.integers(0, 1000))
 def test_on_two_planes_runs_take_turns_in_order_and_each_ends_once(scenario, seed):
     async def play():

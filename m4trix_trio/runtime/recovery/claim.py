@@ -208,7 +208,7 @@ class ClaimLog:
         return error
 
     async def write_end(self, event: StoredEvent, after_failure: bool, retry: Retry) -> Exception | None:
-        state, key = self._state, self._spec.key
+        state = self._state
         assert state.ending is not None
         if self._is_lost:
             return None
@@ -223,19 +223,36 @@ class ClaimLog:
             )
             self.has_stored_end = error is None
         if is_unsure or (error and not isinstance(error, OverruledError | ContextExpiredError | ClaimLostError)):
-            entry = Entry(self.claim, self._spec.id, None, summary=summary, closes_all=self._progress.has_asked)
-            self._owner.end_later(PendingEnd(key, entry, event, is_unsure=not self.has_stored))
+            self._owner.end_later(self._pending_end(event, summary, yields=self._yields_to_cancellation))
             self._owner.has_work.set()
         return error
+
+    def _pending_end(self, event: StoredEvent, summary: RunSummary, *, yields: bool) -> PendingEnd:
+        def instead(end: RunCancelled) -> PendingEnd:
+            route, draft = self._owner.env.prepare_lifecycle(end := msgspec.structs.replace(end, usage=usage))
+            cancelled = msgspec.structs.replace(event, name=route.name, data=draft[1])
+            return self._pending_end(cancelled, summary_of_end(end, self._parent_id, own_usage, None), yields=False)
+
+        usage, own_usage, has_asked = self._state.usage, self._state.own_usage, self._progress.has_asked
+        entry = Entry(self.claim, self._spec.id, None, summary=summary, unless_cancelled=yields, closes_all=has_asked)
+        return PendingEnd(self._spec.key, entry, event, is_unsure=not self.has_stored, instead=instead)
+
+    @property
+    def _yields_to_cancellation(self) -> bool:
+        """Whether a stored cancellation would replace the run's ending (G25)."""
+        state = self._state
+        return (
+            state.phase is Phase.ENDING and state.ending is not None and type(state.ending.payload) is not RunCancelled
+        )
 
     @property
     def _parent_id(self) -> str | None:
         return None if self._spec.caller is None else self._spec.caller.run_id
 
     def _entry(self, progress: bytes | None, summary: RunSummary | None, batch: Batch | None) -> Entry:
-        state, opening = self._state, None if self.has_stored or self.is_in_line else self._opening("parallel")
+        opening = None if self.has_stored or self.is_in_line else self._opening("parallel")
         is_decided = progress is None or self._progress.ending is not None
-        yields = is_decided and state.phase is Phase.ENDING and type(state.ending.payload) is not RunCancelled  # type: ignore[union-attr]
+        yields = is_decided and self._yields_to_cancellation
         fields = self.claim, self._spec.id, progress, opening, summary, is_decided, yields and opening is None
         closes_all = progress is None and self._progress.has_asked
         if batch is None or progress is None:  # once the run has ended, there is no rerun to store anything for

@@ -1,7 +1,7 @@
 """This plane as the owner of runs in the store, and the writes that it must make for runs that it no longer runs."""
 
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -34,8 +34,8 @@ class PendingEnd(NamedTuple):
     is_unsure: bool = False
     #: Whether this network's subscribers are to get the event.
     is_ours: bool = True
-    #: For a run that was taken only to be ended: a cancellation that is stored meanwhile replaces this end.
-    taken: TakenRun | None = None
+    #: Makes the end that replaces this one, if its entry gives way to a cancellation that is stored meanwhile.
+    instead: Callable[[RunCancelled], "PendingEnd"] | None = None
 
 
 class Owner:
@@ -105,7 +105,9 @@ class Owner:
             unless_cancelled=yields,
             closes_all=run.progress.has_asked,
         )
-        return PendingEnd(record.key, entry, event, is_ours=record.network == self.network, taken=run)
+        return PendingEnd(
+            record.key, entry, event, is_ours=record.network == self.network, instead=partial(self._end_of, run)
+        )
 
     async def write_pending(self) -> None:
         async def write_some_ends() -> None:
@@ -127,8 +129,9 @@ class Owner:
         try:
             await self.ledger.append(key, [] if event is None else [event], entry)
         except CancelledInStoreError as reason:
-            assert end.taken is not None
-            self.end_later(self._end_of(end.taken, RunCancelled(str(reason))))
+            assert end.instead is not None
+            self.table.forget(key, entry.run_id)
+            self.end_later(end.instead(RunCancelled(str(reason))))
             return
         except (FencedError, ContextExpiredError):  # history knows better how it ends
             if event is not None:
