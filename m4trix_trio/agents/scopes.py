@@ -231,7 +231,7 @@ class Scope:
                 together[each] = self._next_number(identity)
 
         identity, task = digest(kind, name, input), current_task()
-        if self.is_own_task:
+        if self.log is None or self.is_own_task:  # with no log, there is no rerun to agree with
             await trio.lowlevel.checkpoint()
             return self._next_number(identity)
         if not (together := self._arrivals.setdefault(identity, {})):
