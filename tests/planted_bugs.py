@@ -348,7 +348,7 @@ BUGS = {
     "recovery, never a guess: a parallel task publishes a contradiction": (
         RECOVERY,
         "runtime/recovery/effects.py",
-        "replay.held.append((scope.waiting_task, act))",
+        "replay.held.append(act)",
         "act()",
     ),
     "recovery, time goes on: a deadline starts again": (

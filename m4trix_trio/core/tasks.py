@@ -18,15 +18,6 @@ def lineage(task: Task) -> list[Task]:
     return tasks
 
 
-def runs_beside(other: Task, task: Task) -> bool:
-    """Whether the two are on different branches of the tree, and the nursery where `other` branches off is open."""
-    own, theirs = lineage(task), lineage(other)
-    if other in own or task in theirs:
-        return False
-    nursery = next(each for each in reversed(theirs) if each not in own).parent_nursery
-    return nursery is not None and nursery in nursery.parent_task.child_nurseries
-
-
 def waits_for_a_lock(task: Task, waits: Callable[[Task], int | None]) -> bool:
     """Whether it or a task that it has started, outside any known wait, is in line for a lock, semaphore or limiter."""
     pending = [task]

@@ -26,7 +26,7 @@ from trio.lowlevel import Task
 from ...agents.scopes import Effect, Kind, Normalize, Outcome, Past, Scope, State
 from ...core.errors import DivergedError
 from ...core.scheduling import Alarm
-from ...core.tasks import is_held_up, runs_beside, waits_for_a_lock
+from ...core.tasks import is_held_up, waits_for_a_lock
 from . import records
 from .journal import Note
 from .past import OPTIONAL, Rerun, ScopePast, StoredEffect, describe
@@ -61,26 +61,26 @@ class _Replay:
         #: Set once new effects may go ahead. Once it has been stuck, some may whenever a task waits for a lock.
         self.is_over = trio.Event()
         self.is_stuck = False
-        #: What is held back, each with the task that did it.
-        self.held: list[tuple[Task, Callable[[], object]]] = []
+        self.held: list[Callable[[], object]] = []
         #: The tasks that can repeat nothing more until something new finishes, with their nurseries before that.
         self.blocked: dict[Task, int] = {}
         if not past.unrepeated:
             self.is_over.set()
 
-    def make_way_for(self, kind: Kind, task: Task) -> None:
-        """It is stuck, and a new effect goes ahead. Publish what that effect must come after, and no more."""
-        if kind == "request" or (kind == "wait" and self.held):  # its answer may depend on any of them
+    def make_way_for(self, kind: Kind) -> None:
+        """It is stuck, and a new effect goes ahead. The lock may order that after any task's emits, so all go first."""
+        if kind == "request" or (kind == "wait" and self.held):  # its answer may depend on later ones too
             self.finish()
         elif kind in ("emit", "read"):
-            held, self.held = self.held, []
-            for other, act in held:
-                self.held.append((other, act)) if runs_beside(other, task) else act()
+            self._release()
 
     def finish(self) -> None:
         self.is_over.set()
+        self._release()
+
+    def _release(self) -> None:
         held, self.held = self.held, []
-        for _, act in held:
+        for act in held:
             act()
 
 
@@ -141,7 +141,7 @@ class InvocationEffects:
         stalled = 0.0
         while effect.past is None and not replay.is_over.is_set() and not scope.is_sequential:
             if replay.is_stuck and waits_for_a_lock(scope.task, replay.blocked.get):
-                return replay.make_way_for(effect.kind, task)
+                return replay.make_way_for(effect.kind)
             left = len(replay.past.unrepeated)
             with trio.move_on_after(PATIENCE_SECONDS):
                 await replay.is_over.wait()
@@ -159,7 +159,7 @@ class InvocationEffects:
         """What a new step publishes or reads must come after the emits that were held back before it began."""
         for each in () if scope.parent is None or not self._replays else scope.parent.and_ancestors():
             if (replay := self._unfinished_replay(each)) is not None and replay.is_stuck and replay.held:
-                replay.make_way_for(kind, scope.waiting_task)
+                replay.make_way_for(kind)
 
     def when_sure(self, scope: Scope, act: Callable[[], object]) -> None:
         replay = None if self._is_lenient else self._replays.get(scope.id)
@@ -169,7 +169,7 @@ class InvocationEffects:
             self._make_way_in_ancestors(scope, "emit")
             act()
         else:
-            replay.held.append((scope.waiting_task, act))
+            replay.held.append(act)
 
     def close_scope(self, scope: Scope, has_returned: bool) -> None:
         replay = None if self._is_lenient else self._replays.pop(scope.id, None)
