@@ -306,8 +306,8 @@ BUGS = {
     "recovery, its own: one task gets another's read": (
         RECOVERY,
         "agents/scopes.py",
-        "if self.log is None or self.is_own_task:",
-        "if True:",
+        "if self.log is None or self.is_own_task:\n",
+        "if True:\n",
     ),
     "recovery, its own: a step's second emit is not found": (
         RECOVERY,

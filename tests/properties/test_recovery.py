@@ -58,6 +58,7 @@ def play(script, how, seed, choose_stops):
 )
 @example(["twins", "emit", ("race", [["work", "fold"], ["nap", "fold"], ["fold"]]), ("failing", [])], "deploy", 0)
 @example(["vary", "emit", "random", ("race", [["vary"], ["random"]])], "crash", 0)
+@example([("race", [["vary"], ["random"]])], "crash", 0)
 @example([("child", ["late"]), "sleep"], "unload", 0)
 @given(scripts(), HOWS, SEEDS)
 def test_a_run_stopped_at_any_store_call_ends_as_an_undisturbed_one(script, how, seed):
