@@ -37,7 +37,7 @@ HANDED_OUT = {
 
 #: Members that only the package's other modules use.
 INTERNAL = {
-    "Agent": "all_emits hears may_compact only_replies_with trigger_types",
+    "Agent": "all_emits hears may_compact only_replies_with",
     "Binding": "lands_on task_name",
     "Context": "live_host",
     "ContextView": "fit new_budget",

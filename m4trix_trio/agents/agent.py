@@ -24,7 +24,6 @@ class Agent:
     params: Any
     #: By name. Empty for a catch-all agent.
     listens_to: Mapping[str, EventSpec]
-    trigger_types: frozenset[type]
     #: By class, with the replies.
     emits: Mapping[type, EventSpec]
     replies: frozenset[type]

@@ -135,7 +135,6 @@ class AgentFactory(Generic[Trigger, Emits, Params]):
             logic=self._logic,
             params=self._checked_params(agent_id, params),
             listens_to=MappingProxyType(listens_to),
-            trigger_types=frozenset(spec.type for spec in self._listens_to),
             emits={spec.type: spec for spec in self._emits + self._replies},
             replies=frozenset(spec.type for spec in self._replies if spec not in self._emits),
             folds=self._folds,

@@ -35,7 +35,7 @@ def _exposed(network: AgentNetwork) -> ExposedNetwork:
     channels = [name for name, each in network.channels.items() if any(proxy.kind == "sse" for proxy in each.proxies)]
     bindings, main = network.agent_registrations.values(), network.main_channel
     emitted = {cls for binding in bindings for cls in binding.agent.all_emits}
-    heard = [cls for each in bindings if main in each.subscribed_to for cls in each.agent.trigger_types]
+    heard = [spec.type for each in bindings if main in each.subscribed_to for spec in each.agent.listens_to.values()]
     triggers = main.event_types or list(dict.fromkeys(cls for cls in heard if cls not in emitted))
     if len(channels) != 1 or not triggers:
         raise click.ClickException(

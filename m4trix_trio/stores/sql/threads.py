@@ -1,4 +1,4 @@
-"""Using a blocking database from Trio, with the appends of all runs that are ready in one commit.
+"""Using a blocking database from Trio, with the appends of the runs that are ready sharing commits.
 
 One task starts the commits, each in a worker thread, in the order that `WriteQueue` gives. It is shielded: a
 cancelled plane still has run ends to store. A write whose caller has given up before its turn is never made.

@@ -59,9 +59,11 @@ class WriteQueue:
     def begin(self) -> list[Call]:
         """The writes of a commit that may begin now, if there is one. Pass them to `end` afterwards."""
         waiting, under_way = self._waiting, self._under_way
-        if not waiting or len(under_way) == self._commits_at_once or (under_way and not under_way[0][0].locks):
+        if not waiting or len(under_way) == self._commits_at_once:
             return []
-        group = self._take_appends() if waiting[0].locks else [] if under_way else [waiting.popleft()]
+        if under_way and not (under_way[0][0].locks and waiting[0].locks):  # only appends go side by side
+            return []
+        group = self._take_appends() if waiting[0].locks else [waiting.popleft()]
         if group:
             under_way.append(group)
         return group
